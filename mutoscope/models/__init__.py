@@ -1,0 +1,1 @@
+"""What each checkpoint is and can do, known without torch."""

@@ -1,0 +1,150 @@
+"""The one request model: HTTP body, job payload, prompt-file row and Python argument."""
+
+import difflib
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+
+from mutoscope.errors import RequestError
+
+MAX_SIDE = 8192
+
+
+def _storable(text: str) -> str:
+    if re.search("[\0\ud800-\udfff]", text):
+        raise ValueError("must be valid Unicode text, without NUL characters")
+    return text
+
+
+def _not_blank(text: str) -> str:
+    if not text.strip():
+        raise ValueError("must not be empty")
+    return text
+
+
+def _not_boolean(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("must be a number")
+    return value
+
+
+def _even(side: int) -> int:
+    if side % 2 or not 2 <= side <= MAX_SIDE:
+        raise ValueError(f"width and height must be even numbers from 2 to {MAX_SIDE}, not {side}")
+    return side
+
+
+def _size(text: str) -> str:
+    match = re.fullmatch(r"\s*([0-9]{1,9})\s*[xX×*]\s*([0-9]{1,9})\s*", text)
+    if not match:
+        raise ValueError(f"must be WIDTHxHEIGHT, such as 832x480, not {text[:40]!r}")
+    return "x".join(str(_even(int(side))) for side in match.groups())
+
+
+Text = Annotated[str, AfterValidator(_storable)]
+Prompt = Annotated[Text, AfterValidator(_not_blank)]
+Whole = Annotated[int, BeforeValidator(_not_boolean)]
+Number = Annotated[float, BeforeValidator(_not_boolean)]
+Side = Annotated[Whole, AfterValidator(_even)]
+Image = str | Path | bytes  # a path, a data URL, or an image file's bytes
+
+
+class VideoRequest(BaseModel):
+    """What to render. Unset fields take the checkpoint's defaults."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    prompt: Prompt
+    negative_prompt: Text | None = None
+    model: Text | None = None
+    size: Annotated[str, AfterValidator(_size)] | None = None
+    width: Side | None = None
+    height: Side | None = None
+    seconds: Number | None = Field(None, gt=0, le=1e6)
+    num_frames: Whole | None = Field(None, ge=1, le=10**9)
+    fps: Number | None = Field(None, ge=1, le=240)
+    seed: Whole | None = Field(None, ge=0, le=2**63 - 1)
+    num_inference_steps: Whole | None = Field(None, ge=1, le=1000)
+    guidance_scale: Number | None = Field(None, ge=0, le=100)
+    guidance_scale_2: Number | None = Field(None, ge=0, le=100)
+    flow_shift: Number | None = Field(None, gt=0, le=100)
+    attention: Literal["auto", "dense", "sparse"] = "auto"
+    density: Number | None = Field(None, gt=0, le=1)
+    attention_tolerance: Number | None = Field(None, gt=0, le=1)
+    priority: Whole = Field(0, ge=-1000, le=1000)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_fields(cls, fields: Any) -> Any:
+        if not isinstance(fields, Mapping):
+            return fields
+        for name in fields:
+            if name not in cls.model_fields:
+                shown = str(name)[:60].encode(errors="replace").decode()
+                raise RequestError(f"unknown field; did you mean {nearest_field(shown)!r}?", shown)
+        return {name: value for name, value in fields.items() if value is not None}
+
+    @model_validator(mode="after")
+    def _one_size(self) -> Self:
+        if (self.width is None) != (self.height is None):
+            raise RequestError("give both width and height, or size", "height" if self.width else "width")
+        if self.size and self.width and self.size != f"{self.width}x{self.height}":
+            raise RequestError(f"{self.size} disagrees with width and height; give one or the other", "size")
+        return self
+
+
+class ResolvedRequest(VideoRequest):
+    """A request with nothing left to the model's defaults."""
+
+    negative_prompt: Text
+    model: Text
+    size: str
+    width: int
+    height: int
+    seconds: float
+    num_frames: int
+    fps: float
+    seed: int
+    num_inference_steps: int
+    guidance_scale: float
+    flow_shift: float
+    density: float
+
+    def _settings(self) -> dict[str, Any]:
+        return self.model_dump(mode="json")
+
+
+_OTHER_NAMES = {
+    "steps": "num_inference_steps",
+    "frames": "num_frames",
+    "cfg": "guidance_scale",
+    "duration": "seconds",
+    "resolution": "size",
+}
+
+
+def nearest_field(name: str, cutoff: float = 0.0) -> str | None:
+    names = {**_OTHER_NAMES, **{field: field for field in VideoRequest.model_fields}}
+    matches = difflib.get_close_matches(name.lower(), names, 1, cutoff)
+    return names[matches[0]] if matches else None
+
+
+def problems(error: ValidationError) -> list[RequestError]:
+    """pydantic's findings, each naming its field and what is allowed."""
+    found = []
+    for item in error.errors(include_url=False):
+        cause = item.get("ctx", {}).get("error")
+        message = str(cause) if cause else item["msg"].replace("Input should", "must").replace("Field req", "is req")
+        param = str(item["loc"][0]) if item["loc"] else None
+        found.append(cause if isinstance(cause, RequestError) else RequestError(message, param))
+    return found
+
+
+def parse_request(fields: Mapping[str, Any]) -> VideoRequest:
+    try:
+        return VideoRequest.model_validate(fields)
+    except ValidationError as error:
+        raise problems(error)[0] from None

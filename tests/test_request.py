@@ -1,0 +1,60 @@
+from contextlib import suppress
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from mutoscope import RequestError, VideoRequest
+from mutoscope.models.resolve import resolve
+from mutoscope.models.table import MODELS
+from mutoscope.request import parse_request
+
+
+@pytest.mark.parametrize(
+    ("fields", "param", "hint"),
+    [
+        ({"prompt": " "}, "prompt", "empty"),
+        ({"prompt": None}, "prompt", "required"),
+        ({"prompt": "a\0"}, "prompt", "NUL"),
+        ({"steps": 4}, "steps", "num_inference_steps"),
+        ({"guidence_scale": 4}, "guidence_scale", "guidance_scale"),
+        ({"size": "big"}, "size", "832x480"),
+        ({"size": "65x64"}, "size", "even"),
+        ({"width": 64}, "height", "both"),
+        ({"size": "64x64", "width": 32, "height": 32}, "size", "disagrees"),
+        ({"seconds": 1, "num_frames": 5}, "num_frames", "16 frames"),
+        ({"seconds": float("nan")}, "seconds", "finite"),
+        ({"seed": True}, "seed", "number"),
+        ({"density": 0}, "density", "greater than 0"),
+        ({"attention": "fast"}, "attention", "'sparse'"),
+        ({"guidance_scale_2": 3}, "guidance_scale_2", "a14b"),
+        ({"model": "wan2.2-5b"}, "model", "wan2.1-1.3b"),
+        ({"num_frames": 85}, "num_frames", "81"),
+    ],
+)
+def test_a_refusal_names_the_field_and_what_is_allowed(fields, param, hint):
+    with pytest.raises(RequestError, match=hint) as refusal:
+        resolve(MODELS["wan2.1-1.3b"], parse_request({"prompt": "a", **fields}))
+    assert refusal.value.param == param
+
+
+VALUES = st.none() | st.booleans() | st.integers(-2, 70) | st.integers() | st.floats() | st.text(max_size=8)
+
+
+@given(st.dictionaries(st.sampled_from(list(VideoRequest.model_fields)), VALUES | st.lists(VALUES), max_size=2))
+def test_any_fields_are_refused_or_resolve_for_good(fields):
+    with suppress(RequestError):
+        resolved = resolve(MODELS["demo"], parse_request({"prompt": "a", **fields}))
+        assert resolved.num_frames == round(resolved.seconds * resolved.fps)
+        try:
+            assert resolve(MODELS["demo"], parse_request(resolved._settings())) == resolved
+        except RequestError as error:
+            pytest.fail(f"a resolved request was refused: {error}")
+
+
+def test_unset_fields_take_the_official_defaults():
+    resolved = resolve(MODELS["wan2.2-t2v-a14b"], VideoRequest(prompt="a"))
+    assert (resolved.guidance_scale, resolved.guidance_scale_2, resolved.flow_shift) == (4, 3, 12)
+    assert (resolved.size, resolved.num_frames, resolved.density) == ("1280x720", 81, 0.125)
+    assert resolved.negative_prompt
+    assert resolve(MODELS["wan2.2-5b"], VideoRequest(prompt="a", negative_prompt="")).negative_prompt == ""
