@@ -1,0 +1,79 @@
+"""The kernels for a CPU: gather what one query block needs into a reused buffer, then two matrix products."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from mutoscope.attention._blocks import Blocks, Plan
+
+_CHUNK = 2**20  # logits at a time, which stay in cache
+_ONEDNN = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+
+
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    # torch gives fp32 products to MKL, which runs at under half oneDNN's speed on AMD processors.
+    if _ONEDNN and x.dtype == torch.float32 and x.numel() * len(weight) > 2**20:
+        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+    return torch.nn.functional.linear(x, weight, bias)
+
+
+def _padding_bias(blocks: Blocks) -> Tensor:
+    return blocks.real.to(blocks.q.dtype).log()
+
+
+def _anchor_logits(blocks: Blocks) -> Iterator[tuple[int, slice, Tensor]]:
+    """A head, some key blocks, and their logits with the mean queries: [query blocks, key blocks, block size]."""
+    heads, count, block, _ = blocks.k.shape
+    padding, step = _padding_bias(blocks), max(1, _CHUNK // (count * block))
+    for head in range(heads):
+        anchors = blocks.q_mean[head] * blocks.scale
+        for part in (slice(start, start + step) for start in range(0, count, step)):
+            logits = _linear(anchors, blocks.k[head, part].flatten(0, 1), padding[part].flatten())
+            yield head, part, logits.view(count, -1, block)
+
+
+def log_masses(blocks: Blocks) -> Tensor:
+    heads, count = blocks.k.shape[:2]
+    out = blocks.q.new_empty(heads, count, count)
+    for head, part, logits in _anchor_logits(blocks):
+        peak = logits.amax(2, keepdim=True)
+        out[head, :, part] = logits.sub_(peak).exp_().sum(2).log_() + peak[:, :, 0]
+    return out
+
+
+def weighted_values(blocks: Blocks, shift: Tensor) -> Tensor:
+    out = torch.zeros_like(blocks.v_mean)
+    # exp is several times slower where it underflows, so skipped blocks are zeroed after it.
+    used = shift.isfinite().to(shift.dtype)[..., None]
+    for head, part, logits in _anchor_logits(blocks):
+        weights = logits.add_(shift[head, :, part, None]).clamp_(min=-60).exp_().mul_(used[head, :, part])
+        out[head] += _linear(weights.flatten(1), blocks.v[head, part].flatten(0, 1).T)
+    return out
+
+
+def attend(blocks: Blocks, plan: Plan) -> Tensor:
+    heads, count, block, dim = blocks.q.shape
+    padding, real = _padding_bias(blocks), blocks.real.flatten()
+    # Each buffer holds the block means, then the kept blocks.
+    keys, values = blocks.q.new_empty(2, count * (1 + block), dim)
+    bias = blocks.q.new_empty(count * (1 + block))
+    mixed, estimated = torch.empty_like(blocks.q[0]), blocks.q.new_empty(count, block, 1)
+    out = blocks.q.new_empty(blocks.tokens + 1, heads, dim)  # padding lands in the last row
+    for head in range(heads):
+        q, k, v = blocks.q[head] * blocks.scale, blocks.k[head], blocks.v[head]
+        keys[:count], values[:count] = blocks.k_mean[head], blocks.v_mean[head]
+        kept = plan.keep[head].nonzero()[:, 1].contiguous().split(plan.keep[head].sum(1).tolist())
+        for i, chosen in enumerate(kept):
+            end = count + len(chosen) * block
+            bias[:count] = plan.bias[head, i]
+            torch.index_select(padding, 0, chosen, out=bias[count:end].view(-1, block))
+            torch.index_select(k, 0, chosen, out=keys[count:end].view(-1, block, dim))
+            weights = _linear(q[i], keys[:end], bias[:end]).softmax(1)
+            torch.index_select(v, 0, chosen, out=values[count:end].view(-1, block, dim))
+            mixed[i] = _linear(weights, values[:end].T)
+            torch.sum(weights[:, :count], 1, keepdim=True, out=estimated[i])
+        mixed.addcmul_(estimated, _linear(q, plan.slope[head].T).add_(plan.offset[head, :, None]))
+        rows = blocks.rows[head].flatten().where(real, blocks.tokens)
+        out[:, head].index_copy_(0, rows.long(), mixed.flatten(0, 1))
+    return out[:-1]

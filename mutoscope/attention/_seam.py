@@ -1,0 +1,23 @@
+"""The one seam between the transformer and an attention method."""
+
+from collections.abc import Hashable
+from typing import NamedTuple, Protocol
+
+from torch import Tensor
+
+Grid = tuple[int, int, int]
+
+
+class Site(NamedTuple):
+    """Where in a render an attention call stands."""
+
+    grid: Grid
+    layer: int = 0
+    step: int = 0
+    branch: Hashable = None  # tells guidance passes and experts apart
+
+
+class Attention(Protocol):
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, site: Site) -> Tensor:
+        """All tensors are [batch, tokens, heads, dim] in raster order, with q and k already rotated."""
+        ...

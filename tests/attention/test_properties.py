@@ -1,0 +1,143 @@
+import math
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from mutoscope.attention import _cpu, _reference, sparse_attention
+from mutoscope.attention._blocks import pack, tile_layout, tile_slots
+from mutoscope.attention._choice import first_working, kernel_error
+from mutoscope.attention._clusters import cluster_layout
+from mutoscope.attention._dense import dense_attention
+from mutoscope.attention._planning import formula_plan
+from mutoscope.attention._sparse import route
+
+CPU = torch.device("cpu")
+METHODS = st.sampled_from(["anchored", "tiles"])
+DENSITIES = st.floats(0.01, 0.99)
+
+
+@st.composite
+def inputs(draw, dtype=torch.float64):
+    grid = draw(st.tuples(st.integers(1, 6), st.integers(1, 9), st.integers(1, 11)))
+    batch, heads, dim = draw(st.tuples(st.integers(1, 2), st.integers(1, 3), st.sampled_from([1, 6, 32, 50])))
+    generator = torch.Generator().manual_seed(draw(st.integers(0, 99)))
+    return *torch.randn(3, batch, math.prod(grid), heads, dim, generator=generator, dtype=dtype), grid
+
+
+@given(inputs(), DENSITIES, st.sampled_from([1, 30]))
+def test_the_cpu_kernels_match_the_reference(case, density, sharpness):
+    q, k, v = (x[0] for x in case[:3])
+    tuned, plain = (route(sharpness * q, k, v, density, kernels) for kernels in (_cpu, _reference))
+    tuned.keep = plain.keep
+    torch.testing.assert_close(tuned.attend(), plain.attend())
+
+
+def test_the_fp32_fast_path_matches_the_reference():
+    assert kernel_error(_cpu, CPU, torch.float32, tokens=2000) < 1e-5
+
+
+@given(inputs())
+def test_with_every_block_kept_the_kernel_is_dense(case):
+    q, k, v, _ = case
+    torch.testing.assert_close(route(q[0], k[0], v[0], 1).attend(), dense_attention(q, k, v)[0])
+
+
+@given(inputs(torch.float32), DENSITIES, METHODS)
+def test_constant_values_come_back(case, density, method):
+    q, k, v, grid = case
+    v = v[:, :1].expand_as(v)
+    torch.testing.assert_close(sparse_attention(q, k, v, grid, density, method=method), v, atol=1e-4, rtol=0)
+
+
+@given(inputs(), DENSITIES, METHODS)
+def test_adding_one_vector_to_every_key_changes_nothing(case, density, method):
+    q, k, v, grid = case
+    moved, still = (sparse_attention(q, keys, v, grid, density, method=method) for keys in (k + 3 * v[:, :1], k))
+    torch.testing.assert_close(moved, still)
+
+
+@pytest.mark.parametrize("method", ["anchored", "tiles"])
+@pytest.mark.parametrize("grid", [(4, 8, 12), (8, 16, 36)])
+def test_keys_constant_within_blocks_give_dense(grid, method):
+    q, k, v = torch.randn(3, 1, math.prod(grid), 2, 16, generator=torch.Generator().manual_seed(0))
+    slots = tile_slots(grid)
+    k[:, slots] = k[:, slots[:, :1]]
+    got = sparse_attention(q, k, v, grid, 0.05, method=method)
+    torch.testing.assert_close(got, dense_attention(q, k, v), atol=1e-4, rtol=0)
+
+
+@given(inputs(torch.float32))
+def test_layouts_hold_every_token_once(case):
+    q, k, _, grid = case
+    for layout in (tile_layout(grid, CPU), cluster_layout(q[0], k[0]), cluster_layout(q[0] * 0, k[0] * math.nan)):
+        for order in (*layout.queries, *layout.keys):
+            assert sorted(order.flatten()[: q.shape[1]].tolist()) == list(range(q.shape[1]))
+
+
+def test_the_tile_method_is_the_published_formula():
+    grid = (5, 6, 7)
+    q, k, v = torch.randn(3, 210, 8, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
+    members = tile_layout(grid, CPU).keys.flatten()[:210].long().split(64)
+    means, s = torch.stack([k[m].mean(0) for m in members]), 8**-0.5
+    slope = sum((k[m] - mean).T @ v[m] for m, mean in zip(members, means, strict=True))
+    want = torch.empty_like(q)
+    for rows in members:
+        kept = (means @ q[rows].mean(0)).topk(2).indices.tolist()
+        exact, rest = torch.cat([members[j] for j in kept]), [j for j in range(4) if j not in kept]
+        e, w = (s * q[rows] @ k[exact].T).exp(), (s * q[rows] @ means[rest].T).exp()
+        total = w @ torch.tensor([[len(members[j])] for j in rest], dtype=torch.float64)
+        top = e @ v[exact] + w @ torch.stack([v[members[j]].sum(0) for j in rest]) + total / 210 * s * q[rows] @ slope
+        want[rows] = top / (e.sum(1, keepdim=True) + total)
+
+    q, k, v = (x[:, None] for x in (q, k, v))
+    blocks = pack(q, k, v, tile_layout(grid, CPU))
+    torch.testing.assert_close(_reference.attend(blocks, formula_plan(blocks, 0.5))[:, 0], want)
+    torch.testing.assert_close(sparse_attention(q[None], k[None], v[None], grid, 0.5, method="tiles")[0, :, 0], want)
+
+
+def test_a_batch_is_its_items_and_keeps_its_dtype():
+    q, k, v = torch.randn(3, 2, 2, 300, 16).bfloat16().transpose(2, 3)
+    out = sparse_attention(q, k, v, (3, 10, 10))
+    assert out.dtype == torch.bfloat16
+    assert torch.equal(out[1:], sparse_attention(q[1:], k[1:], v[1:], (3, 10, 10)))
+
+
+def test_planning_never_reads_a_value():
+    """Meta tensors have none, so anything that would make a GPU wait for the host raises here."""
+
+    class Shapes:
+        def log_masses(self, blocks):
+            return blocks.q_mean.new_empty(12, 512, 512, dtype=torch.float32)
+
+        def weighted_values(self, blocks, shift):
+            return blocks.v_mean.float()
+
+        def attend(self, blocks, plan):
+            return plan
+
+    q = torch.empty(32760, 12, 128, device="meta", dtype=torch.bfloat16)
+    assert route(q, q, q, 0.125, Shapes()).attend().keep.shape == (12, 512, 512)
+
+
+def test_a_wrong_or_crashing_kernel_is_turned_down(caplog):
+    class Wrong:
+        log_masses, weighted_values = staticmethod(_cpu.log_masses), staticmethod(_cpu.weighted_values)
+
+        def attend(self, blocks, plan):
+            return _cpu.attend(blocks, plan._replace(offset=0 * plan.offset))
+
+    assert first_working([Wrong(), object(), _cpu], CPU, torch.float32, 32) is _cpu
+    assert first_working([Wrong()], CPU, torch.float32, 32) is None
+    assert "Attention will be dense" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [({"grid": (2, 2, 3)}, "8 tokens"), ({"density": 0}, "density"), ({"k": torch.zeros(1, 9, 1, 4)}, "shape")],
+)
+def test_bad_arguments_are_named(changes, message):
+    x = torch.zeros(1, 8, 1, 4)
+    with pytest.raises(ValueError, match=message):
+        sparse_attention(**{"q": x, "k": x, "v": x, "grid": (2, 2, 2), **changes})
