@@ -1,0 +1,98 @@
+"""H.264 out, through ffmpeg."""
+
+import subprocess
+import tempfile
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing, contextmanager, suppress
+from fractions import Fraction
+from pathlib import Path
+from typing import IO, Any, cast
+
+import ffmpeg
+import imageio_ffmpeg
+import numpy as np
+
+from mutoscope.errors import RenderError
+from mutoscope.events import Event, Frames, Pixels, Progress
+from mutoscope.media.files import atomic
+
+# ffmpeg's default conversion truncates, and loses a level of brightness on every round trip.
+ACCURATE = "bicubic+accurate_rnd+full_chroma_int"
+H264 = {"vcodec": "libx264", "crf": 16, "preset": "medium"}
+BT709 = {"colorspace": "bt709", "color_primaries": "bt709", "color_trc": "bt709", "range": "tv"}
+
+
+def command(graph: Any) -> list[str]:
+    return graph.global_args("-v", "error", "-nostdin").compile(imageio_ffmpeg.get_ffmpeg_exe(), overwrite_output=True)
+
+
+def raw_input(size: tuple[int, int], fps: float | Fraction, colour: dict[str, str] = BT709) -> Any:
+    """RGB frames on standard input, converted to tagged yuv420p."""
+    rate = Fraction(fps).limit_denominator(1001)
+    return (
+        ffmpeg.input("pipe:", format="rawvideo", pix_fmt="rgb24", s="{}x{}".format(*size), framerate=str(rate))
+        .filter("scale", out_color_matrix=colour["colorspace"], out_range=colour["range"], flags=ACCURATE)
+        .filter("format", "yuv420p")
+        .filter("setparams", **colour)
+    )
+
+
+@contextmanager
+def feeding(graph: Any) -> Iterator[Callable[[Pixels], None]]:
+    """Run ffmpeg, and give a function that writes frames to it."""
+    with tempfile.TemporaryFile() as messages:
+        # In its own session, so that Ctrl-C reaches only us and we decide what becomes of the file.
+        process = subprocess.Popen(command(graph), stdin=subprocess.PIPE, stderr=messages, start_new_session=True)
+        pipe = cast(IO[bytes], process.stdin)
+
+        def failure() -> RenderError:
+            process.wait()
+            messages.seek(0)
+            reason = messages.read().decode(errors="replace").strip()[:500] or f"exit status {process.returncode}"
+            return RenderError(f"ffmpeg could not write the video: {reason}", "encoding_failed")
+
+        def write(frames: Pixels) -> None:
+            try:
+                pipe.write(np.ascontiguousarray(frames).data)
+            except BrokenPipeError:
+                raise failure() from None
+
+        try:
+            yield write
+            with suppress(BrokenPipeError):
+                pipe.close()
+            if process.wait():
+                raise failure()
+        finally:
+            process.kill()
+            process.wait()
+            with suppress(BrokenPipeError):
+                pipe.close()
+
+
+@contextmanager
+def mp4_writer(path: Path, size: tuple[int, int], fps: float) -> Iterator[Callable[[Pixels], None]]:
+    """Give a function that takes frames. The file appears, whole, when the block ends without an error."""
+    with atomic(path) as partial:
+        graph = raw_input(size, fps).output(f"file:{partial.absolute()}", format="mp4", movflags="+faststart", **H264)
+        with feeding(graph) as write:
+            yield write
+
+
+def record(
+    events: Generator[Event, None, None],
+    path: Path,
+    size: tuple[int, int],
+    fps: float,
+    on_progress: Callable[[Progress], None],
+) -> dict[str, Any]:
+    """Encode a render's frames as they come, and return its report."""
+    with closing(events), mp4_writer(path, size, fps) as write:
+        for event in events:
+            if isinstance(event, Progress):
+                on_progress(event)
+            elif isinstance(event, Frames):
+                write(event.frames)
+            else:
+                report = event.report
+    return report

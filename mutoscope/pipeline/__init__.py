@@ -1,0 +1,1 @@
+"""One clip from one checkpoint: text, denoising and decoding."""

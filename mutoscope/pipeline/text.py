@@ -1,0 +1,31 @@
+"""Prompts to UMT5 embeddings."""
+
+import functools
+import html
+import logging
+from typing import Any
+
+import ftfy
+import torch
+from torch import Tensor
+
+from mutoscope.pipeline.transformer import TEXT_LENGTH
+
+log = logging.getLogger(__name__)
+
+
+class TextEncoder:
+    def __init__(self, tokenizer: Any, model: Any, device: torch.device) -> None:
+        self.model = model
+        self._tokenizer = tokenizer
+        self._device = device
+        # The negative prompt is nearly always the same, and an offloaded encoder is 11 GB to move.
+        self.embed = functools.lru_cache(32)(self._embed)
+
+    def _embed(self, prompt: str) -> Tensor:
+        """[1, tokens, width], unpadded."""
+        cleaned = " ".join(html.unescape(html.unescape(ftfy.fix_text(prompt))).split())
+        ids = self._tokenizer(cleaned, max_length=TEXT_LENGTH, truncation=True, return_tensors="pt").input_ids
+        if ids.shape[1] == TEXT_LENGTH:
+            log.warning("Wan reads only the first %d tokens of a prompt; the rest is ignored.", TEXT_LENGTH)
+        return self.model(ids.to(self._device)).last_hidden_state

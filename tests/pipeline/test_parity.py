@@ -1,0 +1,69 @@
+import numpy as np
+import pytest
+import torch
+from diffusers import FlowMatchEulerDiscreteScheduler, WanTransformer3DModel
+
+from mutoscope import Engine, VideoRequest
+from mutoscope.pipeline.transformer import Context, Transformer
+from tests.support.checkpoints import stock_frames, tiny_pipeline
+
+PROMPT = "  a red &amp;amp; “blue”\n ball"
+ROUNDING = 0.52
+
+
+def assert_same(ours, stock):
+    assert stock.std() > 10, "the reference is flat, so it would prove nothing"
+    assert ours.shape == stock.shape
+    assert np.abs(ours - stock).max() < ROUNDING
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("t2v", {"guidance_scale": 5.0, "negative_prompt": "a green square"}),
+        ("t2v", {"guidance_scale": 1.0}),
+        ("5b", {"guidance_scale": 5.0}),
+        ("a14b", {"guidance_scale": 4.0, "guidance_scale_2": 2.0}),
+    ],
+)
+def test_text_to_video_matches_diffusers(tiny, family, options):
+    pipeline, folder = tiny(family)
+    options = {"width": 96, "height": 64, "num_frames": 9, "num_inference_steps": 5, **options}
+    video = Engine.load(folder, device="cpu").render(VideoRequest(prompt=PROMPT, seed=3, attention="dense", **options))
+    assert_same(video.frames, stock_frames(pipeline, PROMPT, 3, **options))
+
+
+def test_another_scheduler_and_shift_match_diffusers(tmp_path):
+    pipeline = tiny_pipeline("t2v")
+    pipeline.scheduler = FlowMatchEulerDiscreteScheduler(shift=2.0)
+    pipeline.register_modules(scheduler=pipeline.scheduler)
+    pipeline.save_pretrained(tmp_path)
+    pipeline.scheduler = FlowMatchEulerDiscreteScheduler(shift=7.0)
+    options = {"width": 32, "height": 32, "num_frames": 5, "num_inference_steps": 3}
+    video = Engine.load(tmp_path, device="cpu").render(VideoRequest(prompt=PROMPT, seed=1, flow_shift=7, **options))
+    assert_same(video.frames, stock_frames(pipeline, PROMPT, 1, **options))
+
+
+@torch.no_grad()
+def test_the_bf16_forward_is_bit_identical(tiny):
+    stock, ours = (
+        WanTransformer3DModel.from_pretrained(tiny("5b")[1] / "transformer", dtype=torch.bfloat16) for _ in range(2)
+    )
+    latents, text = torch.randn(1, 16, 3, 8, 12).bfloat16(), torch.randn(1, 7, 16).bfloat16()
+    timesteps = torch.tensor([[0.0, 700.0, 700.0]])
+    want = stock(latents, timesteps.repeat_interleave(24, 1), torch.nn.functional.pad(text, (0, 0, 0, 505))).sample
+    assert torch.equal(Transformer.adopt(ours)(latents, timesteps, Context(text)), want)
+
+
+def test_a_size_and_length_off_the_grid_are_cut_from_the_next_one_up(tiny):
+    pipeline, folder = tiny("t2v")
+    request = VideoRequest(prompt=PROMPT, seed=1, size="42x28", num_frames=7, num_inference_steps=2)
+    stock = stock_frames(pipeline, PROMPT, 1, width=48, height=32, num_frames=9, num_inference_steps=2)
+    assert_same(Engine.load(folder, device="cpu").render(request).frames, stock[:7, 2:30, 3:45])
+
+
+def test_a_grid_large_enough_to_be_chunked_matches_diffusers(tiny):
+    pipeline, folder = tiny("t2v")
+    options = {"width": 384, "height": 368, "num_frames": 13, "num_inference_steps": 1, "guidance_scale": 1.0}
+    video = Engine.load(folder, device="cpu").render(VideoRequest(prompt=PROMPT, seed=1, attention="dense", **options))
+    assert_same(video.frames, stock_frames(pipeline, PROMPT, 1, **options))
