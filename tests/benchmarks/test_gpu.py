@@ -1,0 +1,51 @@
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from benchmarks import gpu
+from mutoscope.attention import _cpu
+from mutoscope.attention._choice import race, sparse_pays
+from mutoscope.attention._dense import dense_attention
+from tests.support.files import ROOT
+
+CPU = torch.device("cpu")
+
+
+def test_it_checks_then_times_only_what_is_right(capsys):
+    assert gpu.run({"good": _cpu, "broken": object()}, [((3, 9, 11), 2)], CPU, rounds=1, flex=False)
+    lines = {line[:30].strip(): line for line in capsys.readouterr().out.splitlines()}
+    assert "FAILED" in lines["broken"] and "kernel, broken" not in lines
+    assert "not available" in lines["cuDNN"]
+    assert all("TFLOP/s" in lines[name] for name in ("flash", "kernel, good", "whole, cold", "whole, in a run"))
+
+
+def test_it_fails_with_the_pinned_kernel_and_keeps_to_its_time(capsys):
+    assert not gpu.run({"pinned": object(), "other": _cpu}, [], CPU, budget=0)
+    assert "out of time" in capsys.readouterr().out
+
+
+def test_the_sweep_starts_with_the_pinned_configuration():
+    pytest.importorskip("triton")
+    assert next(iter(gpu.configurations((9, 0)))).endswith("TMA (pinned)")
+    assert (len(gpu.configurations((9, 0))), len(gpu.configurations((8, 9)))) == (12, 6)
+
+
+def test_it_needs_nothing_but_torch_and_triton():
+    absent = ["diffusers", "transformers", "pydantic", "PIL", "imageio_ffmpeg"]
+    code = f"import sys; sys.modules.update(dict.fromkeys({absent})); import benchmarks.gpu"
+    assert subprocess.run([sys.executable, "-c", code], cwd=ROOT).returncode == 0
+
+
+def test_auto_wants_many_tokens_and_a_low_density():
+    def pays(tokens, density):
+        return sparse_pays((tokens, 12, 128), density, CPU, torch.float32, _cpu, dense_attention)
+
+    assert pays(32760, 0.125) and not pays(2000, 0.125) and not pays(32760, 0.9)
+
+
+def test_the_race_runs_both_sides_through_one_token_order():
+    steps = []
+    race((40, 1, 8), 0.125, CPU, torch.float32, _cpu, lambda q, k, v, site: steps.append(site.step) or q)
+    assert steps == [0, 0, 1, 2, 3, 4]
