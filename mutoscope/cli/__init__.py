@@ -1,0 +1,28 @@
+"""The command line. Each command imports what it needs only when it runs, so that `--help` answers at once."""
+
+import sys
+
+import typer
+
+from mutoscope.cli import compare, doctor, models, render, serve
+from mutoscope.errors import ModelError, RenderError, RequestError
+from mutoscope.logs import start_logging
+
+app = typer.Typer(
+    help="Video diffusion inference for Wan.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (render.render, serve.serve, models.models, doctor.doctor, compare.compare):
+    app.command()(command)
+
+
+def main() -> None:
+    start_logging()
+    try:
+        app(prog_name="mutoscope")
+    except (RequestError, ModelError, RenderError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, RequestError | ModelError) else 1)

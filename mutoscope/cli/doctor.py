@@ -1,0 +1,73 @@
+import platform
+from importlib import metadata
+
+import typer
+
+
+def doctor() -> None:
+    """Show devices, memory, ffmpeg and back ends, and check the kernels on this machine."""
+    import torch
+
+    healthy = True
+    _say("python", f"{platform.python_version()} on {platform.system()} {platform.machine()}")
+    for package in ("mutoscope", "torch", "diffusers", "transformers", "triton", "xformers"):
+        try:
+            _say(package, metadata.version(package))
+        except metadata.PackageNotFoundError:
+            _say(package, "not installed")
+    healthy &= _check_ffmpeg()
+    for device in ["cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]:
+        healthy &= _check_device(device)
+    if not torch.cuda.is_available():
+        _say("GPU", "none found" if torch.version.cuda else "none usable: this torch is built without CUDA")
+    raise typer.Exit(0 if healthy else 1)
+
+
+def _say(label: str, text: str) -> None:
+    print(f"{label:<18}{text}", flush=True)
+
+
+def _check_ffmpeg() -> bool:
+    import tempfile
+    from pathlib import Path
+
+    import imageio_ffmpeg
+    import numpy as np
+
+    from mutoscope.media.video import Video
+
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            Video(np.zeros((2, 16, 16, 3), np.uint8), 16, {}).save(Path(folder, "check.mp4"))
+    except (RuntimeError, OSError) as error:
+        _say("ffmpeg", f"FAILED: {error}")
+        return False
+    _say("ffmpeg", f"{imageio_ffmpeg.get_ffmpeg_version()}, writes H.264")
+    return True
+
+
+def _check_device(name: str) -> bool:
+    import psutil
+    import torch
+
+    from mutoscope.attention._choice import error_limit, kernel_error
+    from mutoscope.attention._sparse import kernels_for
+    from mutoscope.pipeline.loading import pick_dtype
+
+    device = torch.device(name)
+    if device.type == "cuda":
+        free, total = torch.cuda.mem_get_info(device)
+        what = "{}, sm_{}{}".format(torch.cuda.get_device_name(device), *torch.cuda.get_device_capability(device))
+    else:
+        free, total = psutil.virtual_memory().available, psutil.virtual_memory().total
+        what = f"{torch.get_num_threads()} threads, {torch.backends.cpu.get_cpu_capability()}"
+    _say(name, f"{what}, memory {free / 2**30:.1f} of {total / 2**30:.1f} GiB free")
+    dtype = pick_dtype(None, device)
+    try:
+        error = kernel_error(kernels_for(device), device, dtype)
+    except Exception as failure:  # a compiler or driver can raise anything
+        _say("  sparse kernel", f"FAILED: {failure}")
+        return False
+    passed = error <= error_limit(dtype)
+    _say("  sparse kernel", f"{'ok' if passed else 'FAILED'}: {error:.1e} from the reference in {dtype}")
+    return passed

@@ -1,0 +1,87 @@
+"""The Celery app. Its one task is an anonymous wake-up, on one queue per model."""
+
+import hashlib
+import logging
+import queue
+import re
+import threading
+
+from celery import Celery
+
+from mutoscope.settings import Settings
+
+log = logging.getLogger(__name__)
+WAKE = "mutoscope.wake"
+_ENOUGH = 16  # so many unanswered wake-ups mean that every worker is busy, and each looks for more when done
+
+
+def queue_name(model: str) -> str:
+    readable = re.sub(r"[^a-z0-9]+", "-", model.lower())[-40:].strip("-")
+    return f"mutoscope-{readable}-{hashlib.sha256(model.encode()).hexdigest()[:8]}"
+
+
+def celery_app(settings: Settings) -> Celery:
+    app = Celery("mutoscope", set_as_current=False, fixups=[])
+    app.conf.update(
+        accept_content=["json"],
+        task_serializer="json",
+        task_acks_late=True,
+        task_ignore_result=True,
+        task_publish_retry=False,
+        worker_prefetch_multiplier=1,
+        broker_connection_max_retries=None,
+        broker_connection_retry_on_startup=True,
+        worker_cancel_long_running_tasks_on_connection_loss=False,
+    )
+    if settings.broker_url:
+        redis = settings.broker_url.startswith(("redis", "sentinel"))
+        # Without remote control, a failed ack leaves a Redis worker alive and deaf.
+        app.conf.update(
+            broker_url=settings.broker_url, worker_disable_prefetch=redis, worker_enable_remote_control=redis
+        )
+    else:
+        folder = str(settings.data_dir.absolute() / "broker")
+        app.conf.update(
+            broker_transport="mutoscope.scheduler.transport:Transport",
+            broker_transport_options={"data_folder_in": folder, "data_folder_out": folder},
+            worker_enable_remote_control=False,
+        )
+    return app
+
+
+class Bell:
+    """Rings from a thread of its own, so that a slow or stopped broker delays nobody."""
+
+    def __init__(self, app: Celery) -> None:
+        self._app = app
+        self._rings: queue.Queue[str] = queue.Queue()
+        self._failing = False
+        threading.Thread(target=self._run, name="bell", daemon=True).start()
+
+    def ring(self, model: str) -> None:
+        """Wake one more worker. A ring may be lost: the reaper rings again while jobs wait."""
+        if self._rings.qsize() < 100:
+            self._rings.put(model)
+
+    def _run(self) -> None:
+        while True:
+            name = queue_name(self._rings.get())
+            try:
+                self._publish(name)
+                self._failing = False
+            except Exception as error:
+                if not self._failing:
+                    log.warning("The broker cannot be reached (%s). Jobs are safe, and start when it is back.", error)
+                self._failing = True
+
+    def _publish(self, name: str) -> None:
+        with self._app.pool.acquire(block=True) as connection:
+            try:
+                connection.ensure_connection(max_retries=0)
+                bound = self._app.amqp.queues[name](connection.default_channel)
+                bound.declare()
+                if bound.queue_declare().message_count < _ENOUGH:
+                    self._app.send_task(WAKE, queue=name, connection=connection)
+            except Exception:
+                connection.collect()
+                raise

@@ -1,0 +1,117 @@
+"""The schema, the database's clock, and opening a database."""
+
+from pathlib import Path
+from typing import Any
+
+import sqlalchemy as sa
+from alembic import command
+from alembic.config import Config
+from alembic.util import CommandError
+from sqlalchemy.ext.compiler import compiles
+
+from mutoscope.errors import RequestError
+
+metadata = sa.MetaData()
+
+jobs = sa.Table(
+    "jobs",
+    metadata,
+    sa.Column("seq", sa.BigInteger().with_variant(sa.Integer, "sqlite"), primary_key=True),
+    sa.Column("id", sa.Text, nullable=False, unique=True),
+    sa.Column("model", sa.Text, nullable=False),
+    sa.Column("request", sa.JSON, nullable=False),
+    sa.Column("rank", sa.Integer, nullable=False),  # minus the priority, so that one ascending index orders the queue
+    sa.Column("status", sa.Text, nullable=False),
+    sa.Column("stage", sa.Text),
+    sa.Column("progress", sa.Integer, nullable=False, default=0),
+    sa.Column("token", sa.Integer, nullable=False, default=0),  # rises with every claim, and fences older ones out
+    sa.Column("attempts", sa.Integer, nullable=False, default=0),
+    sa.Column("worker_id", sa.Text),
+    sa.Column("lease_until", sa.Double),
+    sa.Column("created_at", sa.Double, nullable=False),
+    sa.Column("started_at", sa.Double),
+    sa.Column("stepped_at", sa.Double),
+    sa.Column("completed_at", sa.Double),
+    sa.Column("error", sa.JSON(none_as_null=True)),
+    sa.Column("report", sa.JSON(none_as_null=True)),
+    sa.Index("jobs_queue", "status", "model", "rank", "seq"),
+    sqlite_autoincrement=True,
+)
+
+workers = sa.Table(
+    "workers",
+    metadata,
+    sa.Column("id", sa.Text, primary_key=True),
+    sa.Column("host", sa.Text, nullable=False),
+    sa.Column("pid", sa.Integer, nullable=False),
+    sa.Column("device", sa.Text, nullable=False),
+    sa.Column("model", sa.Text, nullable=False),
+    sa.Column("spec", sa.JSON, nullable=False),
+    sa.Column("state", sa.Text, nullable=False),
+    sa.Column("alive_until", sa.Double, nullable=False),
+)
+
+
+class Now(sa.FunctionElement[float]):
+    """Unix seconds by the database's clock, so that hosts' clocks need not agree."""
+
+    type = sa.Double()
+    inherit_cache = True
+
+
+@compiles(Now, "sqlite")
+def _sqlite_now(*_: Any, **__: Any) -> str:
+    return "((julianday('now') - 2440587.5) * 86400.0)"
+
+
+@compiles(Now, "postgresql")
+def _postgresql_now(*_: Any, **__: Any) -> str:
+    return "CAST(extract(epoch FROM statement_timestamp()) AS double precision)"
+
+
+class Database:
+    """Each statement commits by itself, so no lock is held while Python runs."""
+
+    def __init__(self, url: str | Path) -> None:
+        self.engine = _connect(url)
+
+    def rows(self, statement: sa.Executable) -> list[Any]:
+        with self.engine.connect() as connection:
+            result = connection.execute(statement)
+            return list(result) if result.returns_rows else []
+
+    def row(self, statement: sa.Executable) -> Any:
+        return next(iter(self.rows(statement)), None)
+
+    def migrate(self) -> None:
+        """Bring the schema up to date, in one transaction, one process at a time."""
+        config = Config()
+        config.set_main_option("script_location", str(Path(__file__).with_name("migrations")).replace("%", "%%"))
+        try:
+            with self.engine.connect() as connection:
+                config.attributes["connection"] = connection
+                sqlite = self.engine.dialect.name == "sqlite"
+                if sqlite:
+                    connection.exec_driver_sql("PRAGMA journal_mode=WAL")
+                connection.exec_driver_sql("BEGIN IMMEDIATE" if sqlite else "BEGIN; SELECT pg_advisory_xact_lock(1895)")
+                command.upgrade(config, "head")
+                connection.exec_driver_sql("COMMIT")
+        except CommandError as error:
+            raise RequestError(f"the job database was written by a newer Mutoscope ({error})") from None
+        except sa.exc.DBAPIError as error:
+            raise RequestError(f"cannot open the job database {self.engine.url}: {error.orig}") from None
+
+
+def _connect(url: str | Path) -> sa.Engine:
+    try:
+        parsed = sa.URL.create("sqlite", database=str(url)) if isinstance(url, Path) else sa.make_url(url)
+        if parsed.get_backend_name() == "sqlite":
+            return sa.create_engine(parsed, isolation_level="AUTOCOMMIT", connect_args={"timeout": 30})
+        if parsed.get_backend_name() in ("postgres", "postgresql"):
+            parsed = parsed.set(drivername="postgresql+psycopg")
+            return sa.create_engine(parsed, isolation_level="AUTOCOMMIT", pool_pre_ping=True)
+    except ImportError:
+        raise RequestError("PostgreSQL needs the `postgres` extra: pip install '.[postgres]'") from None
+    except (sa.exc.ArgumentError, ValueError):
+        pass
+    raise RequestError("the database URL must start with sqlite:/// or postgresql://")

@@ -1,0 +1,6 @@
+"""Alembic's entry point. `Database.migrate` owns the connection and the transaction."""
+
+from alembic import context
+
+context.configure(connection=context.config.attributes["connection"])
+context.run_migrations()

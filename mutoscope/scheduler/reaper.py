@@ -1,0 +1,35 @@
+"""Housekeeping that any number of processes may run at once."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+
+from mutoscope.scheduler.backend import Backend
+
+log = logging.getLogger(__name__)
+
+
+def every(seconds: float, chore: Callable[[], None]) -> None:
+    """Run a chore on a thread for the life of the process, whatever it raises."""
+
+    def loop() -> None:
+        while True:
+            try:
+                chore()
+            except Exception as error:
+                log.warning("%s failed, and will be tried again: %s", chore.__name__, str(error).partition("\n")[0])
+            time.sleep(seconds)
+
+    threading.Thread(target=loop, name=chore.__name__, daemon=True).start()
+
+
+def start_reaper(backend: Backend) -> None:
+    def reap() -> None:
+        backend.jobs.recover_expired()
+        idle = {w.model for w in backend.workers.alive() if w.state == "ready" and w.video_id is None}
+        for model in idle:
+            if backend.jobs.waiting(model):
+                backend.bell.ring(model)
+
+    every(backend.settings.beat_seconds, reap)

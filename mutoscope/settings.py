@@ -1,0 +1,47 @@
+"""Settings of a deployment, from flags or `MUTOSCOPE_*` variables."""
+
+from pathlib import Path
+from typing import Any
+
+from pydantic import Field, ValidationError
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+from mutoscope.errors import RequestError
+from mutoscope.request import problems
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(env_prefix="MUTOSCOPE_", env_ignore_empty=True)
+
+    model: str | None = None
+    devices: str | None = None
+    dtype: str | None = None
+    host: str = "127.0.0.1"
+    port: int = Field(8000, ge=0, le=65535)
+    data_dir: Path = Path("mutoscope-data")
+    broker_url: str | None = None
+    database_url: str | None = None
+    storage_url: str | None = None
+
+    lease_seconds: float = Field(60, gt=0)
+    step_timeout_seconds: float = Field(1800, gt=0)
+    max_attempts: int = Field(3, ge=1)
+
+    max_body_bytes: int = Field(256 * 2**20, ge=1)
+    max_prompt_chars: int = Field(8000, ge=1)
+    max_pixels: int = Field(2048 * 2048, ge=1)
+    max_steps: int = Field(200, ge=1)
+
+    @property
+    def beat_seconds(self) -> float:
+        """Between heartbeats, and between looks for expired leases."""
+        return min(2.0, self.lease_seconds / 4)
+
+
+def load_settings(**flags: Any) -> Settings:
+    """Flags that were given win over the environment."""
+    try:
+        return Settings(**{name: value for name, value in flags.items() if value is not None})
+    except ValidationError as error:
+        problem = problems(error)[0]
+        raise RequestError(f"setting {problem} (MUTOSCOPE_{str(problem.param).upper()})") from None

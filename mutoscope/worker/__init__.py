@@ -1,0 +1,1 @@
+"""The per-device process, and the supervisor that keeps it running."""

@@ -1,0 +1,44 @@
+"""Which devices to start workers on, found without importing torch."""
+
+import ctypes
+import os
+import re
+import subprocess
+import sys
+
+from mutoscope.errors import RequestError
+
+
+def _gpu_count() -> int:
+    try:
+        ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1")
+    except OSError:
+        return 0
+    # A driver is not enough: this torch may be a CPU build.
+    probe = "import torch; print(torch.cuda.device_count())"
+    return int(subprocess.run([sys.executable, "-c", probe], capture_output=True, check=True).stdout.split()[-1])
+
+
+def parse_devices(text: str | None) -> list[str]:
+    """Every GPU by default, or the CPU if there is none."""
+    if text is None:
+        return [f"cuda:{index}" for index in range(_gpu_count())] or ["cpu"]
+    devices = ["cuda:0" if name == "cuda" else name for name in text.replace(" ", "").lower().split(",")]
+    if not all(re.fullmatch("cpu|cuda:[0-9]+", device) for device in devices):
+        raise RequestError(f"must be a list such as cuda:0,cuda:1 or cpu,cpu, not {text!r}", "devices")
+    wanted = [int(device[5:]) for device in devices if device != "cpu"]
+    if wanted and max(wanted) >= (count := _gpu_count()):
+        raise RequestError(f"there is no cuda:{max(wanted)}: torch sees {count} GPUs", "devices")
+    return devices
+
+
+def device_environment(device: str, devices: list[str]) -> dict[str, str]:
+    """The variables that show a process only its own GPU, or its share of the cores."""
+    if device != "cpu":
+        index, visible = int(device[5:]), os.environ.get("CUDA_VISIBLE_DEVICES")
+        return {"CUDA_VISIBLE_DEVICES": visible.split(",")[index] if visible else str(index)}
+    environment = {"CUDA_VISIBLE_DEVICES": ""}
+    if devices.count("cpu") > 1 and "OMP_NUM_THREADS" not in os.environ:
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        environment["OMP_NUM_THREADS"] = str(max(1, cores // devices.count("cpu")))
+    return environment

@@ -1,0 +1,40 @@
+import os
+import shutil
+import signal
+import socket
+
+import psutil
+
+from tests.support.files import mutoscope
+from tests.support.server import Server, eventually
+
+SLOW = {"num_inference_steps": 100, "num_frames": 33}
+
+
+def test_a_job_outlives_its_worker_and_then_the_server(tmp_path):
+    with Server(tmp_path, "--devices", "cpu") as server:
+        job = server.submit(**SLOW)
+        assert server.http.get("/readyz").status_code == 503
+        assert server.http.get(f"/v1/videos/{job}/content").status_code == 404
+        first = server.running(job)["pid"]
+        os.kill(first, signal.SIGKILL)
+        eventually(lambda: server.video(job)["status"] == "queued")
+        second = server.running(job)["pid"]
+        assert second != first
+        assert server.stop() == 0
+        assert not psutil.pid_exists(second) and "Traceback" not in server.log
+        assert server.start().frames(job).shape == (33, 64, 64, 3)
+
+
+def test_a_model_that_cannot_load_stops_the_server_with_one_message(tiny, tmp_path):
+    model = shutil.copytree(tiny("t2v")[1], tmp_path / "model")
+    (model / "vae/diffusion_pytorch_model.safetensors").write_bytes(b"half")
+    with Server(tmp_path, "--model", model, "--devices", "cpu") as server:
+        assert server.process.wait(120) == 2
+        assert server.log.count("cannot load") == 1 and "Traceback" not in server.log
+
+
+def test_a_port_in_use_is_named(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        run = mutoscope("serve", "--port", taken.getsockname()[1], cwd=tmp_path)
+    assert run.returncode == 2 and "cannot listen" in run.stderr

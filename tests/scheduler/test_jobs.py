@@ -1,0 +1,78 @@
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import sqlalchemy as sa
+from alembic.autogenerate import compare_metadata
+from alembic.migration import MigrationContext
+
+from mutoscope import RequestError, VideoRequest
+from mutoscope.models.resolve import resolve
+from mutoscope.models.table import MODELS
+from mutoscope.scheduler.database import Database, metadata
+from mutoscope.scheduler.jobs import Jobs, new_id
+
+
+@pytest.fixture
+def database(tmp_path):
+    database = Database(tmp_path / "jobs?.sqlite")
+    database.migrate()
+    return database
+
+
+def add(jobs, model="demo", **fields):
+    return jobs.add(new_id(), resolve(MODELS[model], VideoRequest(prompt="'; DROP TABLE jobs; --", **fields)))
+
+
+def test_claims_go_by_model_priority_and_age(database):
+    jobs = Jobs(database, 60, 3)
+    add(jobs, "wan2.2-5b", priority=9)
+    early, urgent, late = add(jobs), add(jobs, priority=1), add(jobs)
+    assert [jobs.position(job) for job in (urgent, early, late)] == [1, 2, 3]
+    assert [jobs.claim("demo", "w").id for _ in range(3)] == [urgent.id, early.id, late.id]
+    assert jobs.claim("demo", "w") is None
+
+
+def test_racing_claims_never_share_a_job(database):
+    jobs = Jobs(database, 60, 3)
+    ids = [add(jobs).id for _ in range(60)]
+    with ThreadPoolExecutor(6) as pool:
+        claims = list(pool.map(lambda n: jobs.claim("demo", f"w{n}"), range(70)))
+    assert sorted(job.id for job in claims if job) == sorted(ids)
+
+
+def test_a_worker_whose_lease_ran_out_is_fenced_off(database):
+    brief, jobs = Jobs(database, 0.01, 3), Jobs(database, 60, 3)
+    add(jobs)
+    zombie = brief.claim("demo", "old")
+    time.sleep(0.05)
+    jobs.recover_expired()
+    heir = jobs.claim("demo", "new")
+    jobs.recover_expired()
+    assert not (jobs.renew(zombie) or jobs.complete(zombie, {"by": "old"}) or jobs.fail(zombie, "x", "y"))
+    assert jobs.complete(heir, {"by": "new"}) and not jobs.complete(heir, {"by": "again"})
+    assert jobs.get(heir.id).report == {"by": "new"}
+
+
+def test_deaths_use_up_attempts_but_hand_backs_do_not(database):
+    jobs = Jobs(database, 60, 2)
+    job = add(jobs)
+    for _ in range(5):
+        jobs.claim("demo", "w")
+        jobs.hand_back("w")
+    for status in ("queued", "failed"):
+        jobs.claim("demo", "w")
+        jobs.recover("w", "died (SIGSEGV)")
+        assert jobs.get(job.id).status == status
+    assert "SIGSEGV" in jobs.get(job.id).error["message"]
+
+
+def test_the_migrations_build_the_schema_that_the_code_uses(database):
+    with database.engine.connect() as connection:
+        assert compare_metadata(MigrationContext.configure(connection), metadata) == []
+
+
+def test_a_newer_database_is_left_alone(database):
+    database.rows(sa.text("UPDATE alembic_version SET version_num = '999'"))
+    with pytest.raises(RequestError, match="newer Mutoscope"):
+        database.migrate()

@@ -1,0 +1,30 @@
+import os
+import shutil
+import subprocess
+import sys
+
+from tests.support.files import ROOT, read_video
+
+
+def test_the_wheel_renders_from_outside_the_checkout(tmp_path):
+    source = tmp_path / "source"
+    shutil.copytree(ROOT / "mutoscope", source / "mutoscope", ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, source)
+    pip, alone = [sys.executable, "-m", "pip", "-q"], ["--no-deps", "--no-index", "--no-build-isolation"]
+    subprocess.run([*pip, "wheel", *alone, source, "-w", tmp_path], check=True)
+    (wheel,) = tmp_path.glob("*.whl")
+    assert wheel.stat().st_size < 20e6
+    subprocess.run([*pip, "install", *alone, wheel, "--target", tmp_path / "site"], check=True)
+    for name in ("*.py", "*.json", "*.safetensors", "*.html", "*.js", "*.css"):
+        wanted, installed = (
+            {p.relative_to(top) for p in top.glob(f"mutoscope/**/{name}")} for top in (source, tmp_path / "site")
+        )
+        assert installed == wanted
+
+    code = "from mutoscope.cli import main, __file__ as where; print(where); main()"
+    command = [sys.executable, "-c", code, "render", "a ball", "--model", "demo", "--steps", "2"]
+    environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
+    run = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, check=True)
+    assert run.stdout.startswith(str(tmp_path / "site"))
+    assert read_video(tmp_path / "video.mp4")[0].shape == (33, 64, 64, 3)
