@@ -11,7 +11,7 @@ from benchmarks.measure import default_device, describe, interleaved
 from mutoscope.attention._dense import dense_attention
 from mutoscope.attention._policy import SparsePolicy
 from mutoscope.attention._seam import Attention, Site
-from mutoscope.pipeline.loading import pick_dtype
+from mutoscope.pipeline.parts import pick_dtype
 from mutoscope.pipeline.transformer import Context, Transformer, rope_table
 
 

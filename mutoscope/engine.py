@@ -2,27 +2,35 @@
 
 import os
 import time
+import weakref
 from collections import defaultdict
 from collections.abc import Generator
+from pathlib import Path
 from typing import Self
 
 import torch
 
+from mutoscope.errors import ModelError, RenderError
 from mutoscope.events import Done, Event, Frames, Progress
 from mutoscope.media.video import Video, collect
 from mutoscope.models.lookup import default_model, find_model
+from mutoscope.models.loras import find_lora
 from mutoscope.models.resolve import resolve
-from mutoscope.pipeline.attending import Attending
-from mutoscope.pipeline.clip import render_clip
-from mutoscope.pipeline.loading import Parts, load_parts, pick_device, pick_dtype
+from mutoscope.pipeline.clip import Clip, Renderer
+from mutoscope.pipeline.loading import load_parts
+from mutoscope.pipeline.lora import adapted
+from mutoscope.pipeline.lora_files import read_lora
+from mutoscope.pipeline.parts import Options, Parts, pick_device, pick_dtype
+from mutoscope.pipeline.residency import out_of_memory
 from mutoscope.request import ResolvedRequest, VideoRequest
 
 
 class Engine:
     """Renders one request at a time. Make one with `Engine.load`."""
 
-    def __init__(self, parts: Parts) -> None:
-        self._parts = parts
+    def __init__(self, parts: Parts, lora_dir: Path | None = None) -> None:
+        self._parts, self._lora_dir = parts, lora_dir
+        self._running: weakref.ref[Generator[Event, None, None]] | None = None
 
     @classmethod
     def load(
@@ -31,41 +39,86 @@ class Engine:
         *,
         device: str | torch.device | None = None,
         dtype: str | torch.dtype | None = None,
+        offload: str | None = "auto",
+        fp8: bool = False,
+        tiled_decode: bool = False,
+        compile: bool = False,
+        dense_backend: str = "auto",
+        lora_dir: str | os.PathLike[str] | None = None,
     ) -> Self:
         """`model` is an alias, a hub id or a folder. The defaults are a GPU in bf16, or else the CPU in fp32."""
         target = pick_device(device)
         spec = find_model(default_model(target.type == "cuda") if model is None else os.fspath(model))
-        return cls(load_parts(spec, target, pick_dtype(dtype, target)))
+        options = Options(
+            target, pick_dtype(dtype, target), offload or "auto", fp8, tiled_decode, compile, dense_backend
+        )
+        try:
+            return cls(load_parts(spec, options), None if lora_dir is None else Path(lora_dir))
+        except (RuntimeError, MemoryError) as error:
+            if not out_of_memory(error):
+                raise
+        raise ModelError(f"out of memory while loading {spec.name}. Try --offload block, --fp8 or a smaller model")
 
     @property
     def model(self) -> str:
         return self._parts.spec.name
 
     def generate(self, request: VideoRequest) -> Generator[Event, None, None]:
-        """Progress and Frames as they come, then Done. Closing the generator cancels the render."""
-        return self._events(resolve(self._parts.spec, request))
+        """Progress and Frames as they come, then Done. Closing the generator, or starting another, cancels it."""
+        return self._start(resolve(self._parts.spec, request))
 
     def render(self, request: VideoRequest) -> Video:
         """The whole video, in memory."""
         resolved = resolve(self._parts.spec, request)
-        return collect(self._events(resolved), resolved)
+        return collect(self._start(resolved), resolved)
+
+    def _start(self, request: ResolvedRequest) -> Generator[Event, None, None]:
+        # An abandoned render still has its LoRAs on the model.
+        if self._running and (earlier := self._running()):
+            earlier.close()
+        events = self._surviving(self._events(request))
+        self._running = weakref.ref(events)
+        return events
+
+    def _surviving(self, events: Generator[Event, None, None]) -> Generator[Event, None, None]:
+        """Out of memory fails this render alone."""
+        try:
+            yield from events
+            return
+        except (RuntimeError, MemoryError) as error:
+            if not out_of_memory(error):
+                raise
+        self._parts.residency.recover()
+        advice = "" if self._parts.residency.offload == "block" else ", or load the model with --offload block or --fp8"
+        raise RenderError(f"out of memory. Ask for a smaller size or fewer frames{advice}", "out_of_memory")
 
     @torch.no_grad()
     def _events(self, request: ResolvedRequest) -> Generator[Event, None, None]:
         parts = self._parts
-        attending = Attending(parts, request)
         timings: dict[str, float] = defaultdict(float)
         stage, count, resumed = "encoding", 0, time.perf_counter()
-        for item in render_clip(parts, request, attending.for_clip()):
-            if isinstance(item, Progress):
-                event: Event = item
-            else:
-                event = Frames((item * 255).round().to(torch.uint8).contiguous().cpu().numpy(), count)
-                count += len(item)
-            timings[stage] += time.perf_counter() - resumed  # the consumer's time is not ours
-            stage = item.stage if isinstance(item, Progress) else stage
-            yield event
-            resumed = time.perf_counter()
-        machine = {"device": str(parts.device), "dtype": str(parts.dtype).removeprefix("torch.")}
-        timings["total"] = sum(timings.values())
-        yield Done({"settings": request._settings(), **machine, "timings": dict(timings), **attending.report()})
+        loras = [(lora, read_lora(find_lora(lora.name, self._lora_dir, paths=True))) for lora in request.lora]
+        with adapted(parts.experts, parts.loras + loras, parts.device, parts.dtype) as lora_report:
+            renderer = Renderer(parts, request)
+            stills = (renderer.still("input_reference"), renderer.still("last_image"))
+            for item in renderer.render(Clip(request.prompt, request.seed, request.num_frames, *stills)):
+                if isinstance(item, Progress):
+                    event: Event = item
+                else:
+                    event = Frames((renderer.canvas.crop(item) * 255).round().byte().contiguous().cpu().numpy(), count)
+                    count += len(item)
+                timings[stage] += time.perf_counter() - resumed  # the consumer's time is not ours
+                stage = item.stage if isinstance(item, Progress) else stage
+                yield event
+                resumed = time.perf_counter()
+        yield Done(
+            {
+                "settings": request._settings(),
+                "device": str(parts.device),
+                "dtype": str(parts.dtype).removeprefix("torch."),
+                "offload": parts.residency.offload,
+                "timings": {**timings, "total": sum(timings.values())},
+                "lora": lora_report,
+                **renderer.report(),
+            }
+        )

@@ -1,16 +1,18 @@
 """The one request model: HTTP body, job payload, prompt-file row and Python argument."""
 
 import difflib
+import hashlib
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, cast
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from mutoscope.errors import RequestError
 
 MAX_SIDE = 8192
+IMAGES = ("input_reference", "last_image")
 
 
 def _storable(text: str) -> str:
@@ -50,6 +52,31 @@ Whole = Annotated[int, BeforeValidator(_not_boolean)]
 Number = Annotated[float, BeforeValidator(_not_boolean)]
 Side = Annotated[Whole, AfterValidator(_even)]
 Image = str | Path | bytes  # a path, a data URL, or an image file's bytes
+SamplerName = Literal["checkpoint", "euler", "renoise"]
+_TARGETS = {"all": "both", "transformer": "high", "high_noise": "high", "transformer_2": "low", "low_noise": "low"}
+
+
+class Lora(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    name: Annotated[Prompt, BeforeValidator(lambda name: str(name) if isinstance(name, Path) else name)]
+    scale: Number = Field(1.0, ge=-100, le=100)
+    target: Annotated[Literal["both", "high", "low"], BeforeValidator(lambda t: _TARGETS.get(str(t), t or "both"))] = (
+        "both"
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_text(cls, value: Any) -> Any:
+        """NAME[:SCALE][:high|low]"""
+        if not isinstance(value, str | Path):
+            return value
+        parts = re.fullmatch(r"(?P<name>.*?)(:(?P<scale>[-+]?[0-9.]+))?(:(?P<target>both|high|low))?", str(value), re.S)
+        return {key: part for key, part in cast(re.Match[str], parts).groupdict().items() if part is not None}
+
+
+def _listed(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
 
 
 class VideoRequest(BaseModel):
@@ -71,6 +98,11 @@ class VideoRequest(BaseModel):
     guidance_scale: Number | None = Field(None, ge=0, le=100)
     guidance_scale_2: Number | None = Field(None, ge=0, le=100)
     flow_shift: Number | None = Field(None, gt=0, le=100)
+    sampler: SamplerName | None = None
+    input_reference: Image | None = Field(None, repr=False)
+    last_image: Image | None = Field(None, repr=False)
+    lora: Annotated[list[Lora], BeforeValidator(_listed)] = Field([], max_length=16)
+    step_cache: bool = False
     attention: Literal["auto", "dense", "sparse"] = "auto"
     density: Number | None = Field(None, gt=0, le=1)
     attention_tolerance: Number | None = Field(None, gt=0, le=1)
@@ -95,6 +127,9 @@ class VideoRequest(BaseModel):
             raise RequestError(f"{self.size} disagrees with width and height; give one or the other", "size")
         return self
 
+    def _images(self) -> dict[str, Image]:
+        return {field: source for field in IMAGES if (source := getattr(self, field)) is not None}
+
 
 class ResolvedRequest(VideoRequest):
     """A request with nothing left to the model's defaults."""
@@ -112,9 +147,15 @@ class ResolvedRequest(VideoRequest):
     guidance_scale: float
     flow_shift: float
     density: float
+    sampler: SamplerName
 
     def _settings(self) -> dict[str, Any]:
-        return self.model_dump(mode="json")
+        """As JSON, with an image's digest in place of its bytes."""
+        settings = self.model_dump(mode="json", exclude=set(self._images()))
+        for field, source in self._images().items():
+            data = source.encode(errors="replace") if isinstance(source, str) and source.startswith("data:") else source
+            settings[field] = f"sha256:{hashlib.sha256(data).hexdigest()}" if isinstance(data, bytes) else str(data)
+        return settings
 
 
 _OTHER_NAMES = {
@@ -123,6 +164,7 @@ _OTHER_NAMES = {
     "cfg": "guidance_scale",
     "duration": "seconds",
     "resolution": "size",
+    "image": "input_reference",
 }
 
 
@@ -139,6 +181,8 @@ def problems(error: ValidationError) -> list[RequestError]:
         cause = item.get("ctx", {}).get("error")
         message = str(cause) if cause else item["msg"].replace("Input should", "must").replace("Field req", "is req")
         param = str(item["loc"][0]) if item["loc"] else None
+        if param == "lora" and len(item["loc"]) > 2:
+            message = f"{item['loc'][2]}: {message}"
         found.append(cause if isinstance(cause, RequestError) else RequestError(message, param))
     return found
 

@@ -11,11 +11,18 @@ from mutoscope.request import problems
 
 
 class Settings(BaseSettings):
-    model_config = SettingsConfigDict(env_prefix="MUTOSCOPE_", env_ignore_empty=True)
+    model_config = SettingsConfigDict(env_prefix="MUTOSCOPE_", env_ignore_empty=True, extra="ignore")
 
     model: str | None = None
     devices: str | None = None
     dtype: str | None = None
+    offload: str = "auto"
+    fp8: bool = False
+    tiled_decode: bool = False
+    compile: bool = False
+    dense_backend: str = "auto"
+    lora_dir: Path | None = None
+
     host: str = "127.0.0.1"
     port: int = Field(8000, ge=0, le=65535)
     data_dir: Path = Path("mutoscope-data")
@@ -31,6 +38,12 @@ class Settings(BaseSettings):
     max_prompt_chars: int = Field(8000, ge=1)
     max_pixels: int = Field(2048 * 2048, ge=1)
     max_steps: int = Field(200, ge=1)
+
+    def loading(self) -> dict[str, Any]:
+        """Arguments for `Engine.load`."""
+        return self.model_dump(
+            include={"dtype", "offload", "fp8", "tiled_decode", "compile", "dense_backend", "lora_dir"}
+        )
 
     @property
     def beat_seconds(self) -> float:

@@ -32,5 +32,7 @@ def tiny(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def server(tmp_path_factory):
-    with Server(tmp_path_factory.mktemp("server"), "--devices", "cpu", max_body_bytes=4 * 2**20) as running:
+    folder = tmp_path_factory.mktemp("server")
+    (folder / "loras").mkdir()
+    with Server(folder, "--devices", "cpu", "--lora-dir", folder / "loras", max_body_bytes=4 * 2**20) as running:
         yield running.ready()

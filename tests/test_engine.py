@@ -1,12 +1,15 @@
 import numpy as np
 import pytest
+import torch
 from diffusers import DiffusionPipeline
+from PIL import Image
 
 from mutoscope import Done, Engine, Frames, Progress, RenderError, VideoRequest
+from mutoscope.media.quality import psnr
 from mutoscope.models.table import MODELS
 from tests.support.checkpoints import stock_frames
 from training.judge import judge
-from training.scenes import SCENES
+from training.scenes import SCENES, draw
 
 PROMPT = "a red ball moving left on a black background"
 
@@ -94,3 +97,19 @@ def test_a_nan_in_the_decoder_is_no_black_video(tiny):
     engine._parts.vae.model.decoder.conv_out.bias.data[0] = float("inf")
     with pytest.raises(RenderError, match="decoding of frame 1"):
         engine.render(VideoRequest(prompt="a", size="32x32", num_frames=5, num_inference_steps=1))
+
+
+def test_the_demo_carries_on_from_an_image(demo, tmp_path):
+    scene = SCENES[30]
+    first = ((draw(scene, torch.tensor([20.0, 41.0]), scene.palette)[:, 0].permute(1, 2, 0) + 1) * 127.5).byte().numpy()
+    Image.fromarray(first).resize((256, 256), Image.Resampling.NEAREST).save(tmp_path / "first.webp", lossless=True)
+    video = demo.render(VideoRequest(prompt=scene.prompt, seed=1, input_reference=tmp_path / "first.webp"))
+    assert psnr(video.frames[:1], first[None]) > 28
+    assert judge(video.frames).scene == scene
+
+
+def test_the_step_cache_skips_steps_and_keeps_the_picture(demo):
+    request = {"prompt": PROMPT, "seed": 1, "num_inference_steps": 50}
+    plain, cached = (demo.render(VideoRequest(**request, step_cache=on)) for on in (False, True))
+    assert plain.report["cached_steps"] == 0 and cached.report["cached_steps"] >= 23
+    assert 30 < psnr(plain.frames, cached.frames) < float("inf")

@@ -3,6 +3,7 @@ from contextlib import suppress
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from PIL import Image
 
 from mutoscope import RequestError, VideoRequest
 from mutoscope.models.resolve import resolve
@@ -29,6 +30,10 @@ from mutoscope.request import parse_request
         ({"attention": "fast"}, "attention", "'sparse'"),
         ({"guidance_scale_2": 3}, "guidance_scale_2", "a14b"),
         ({"model": "wan2.2-5b"}, "model", "wan2.1-1.3b"),
+        ({"input_reference": b"x"}, "input_reference", "wan2.2-5b"),
+        ({"last_image": b"x"}, "last_image", "flf2v"),
+        ({"lora": [{"name": "a", "target": "low"}]}, "lora", "one expert"),
+        ({"lora": [{"name": "a", "scale": "much"}]}, "lora", "scale"),
         ({"num_frames": 85}, "num_frames", "81"),
     ],
 )
@@ -58,3 +63,25 @@ def test_unset_fields_take_the_official_defaults():
     assert (resolved.size, resolved.num_frames, resolved.density) == ("1280x720", 81, 0.125)
     assert resolved.negative_prompt
     assert resolve(MODELS["wan2.2-5b"], VideoRequest(prompt="a", negative_prompt="")).negative_prompt == ""
+
+
+@pytest.mark.parametrize(
+    ("text", "parts"),
+    [
+        ("a", ("a", 1, "both")),
+        ("C:/a.b:0.5", ("C:/a.b", 0.5, "both")),
+        ("a:-1:low", ("a", -1, "low")),
+        ("a:high", ("a", 1, "high")),
+    ],
+)
+def test_a_lora_may_be_written_as_on_the_command_line(text, parts):
+    assert tuple(VideoRequest(prompt="a", lora=[text]).lora[0].model_dump().values()) == parts
+
+
+def test_image_models_ask_for_their_images_and_follow_their_shape(tmp_path):
+    Image.new("RGB", (300, 400)).save(path := tmp_path / "tall.png")
+    with pytest.raises(RequestError, match=r"input_reference.*wan2.2-5b"):
+        resolve(MODELS["wan2.2-i2v-a14b"], VideoRequest(prompt="a"))
+    with pytest.raises(RequestError, match=r"last_image.*i2v"):
+        resolve(MODELS["wan2.1-flf2v"], VideoRequest(prompt="a", input_reference=path))
+    assert resolve(MODELS["wan2.1-i2v-480p"], VideoRequest(prompt="a", input_reference=path)).size == "544x736"

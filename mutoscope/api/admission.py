@@ -1,11 +1,14 @@
 """From a client's fields to a committed job."""
 
+import io
 from typing import Any
 
+from mutoscope.api.bodies import upload
 from mutoscope.errors import RequestError
+from mutoscope.models.loras import find_lora
 from mutoscope.models.resolve import is_named, resolve
 from mutoscope.models.spec import ModelSpec
-from mutoscope.request import ResolvedRequest, VideoRequest, parse_request
+from mutoscope.request import IMAGES, ResolvedRequest, VideoRequest, parse_request
 from mutoscope.scheduler.backend import Backend
 from mutoscope.scheduler.jobs import Job, new_id
 
@@ -18,8 +21,15 @@ class Admission:
         return [self._default]
 
     def submit(self, fields: dict[str, Any]) -> Job:
-        request = self._resolve(parse_request(fields))
-        job = self._backend.jobs.add(new_id(), request)
+        uploads = {field: upload(fields[field], field) for field in IMAGES if fields.get(field) is not None}
+        request, job_id = self._resolve(parse_request(fields | uploads)), new_id()
+        try:
+            for field, data in uploads.items():
+                self._backend.storage.put(f"{job_id}/{field}", io.BytesIO(data))
+        except OSError:
+            self._backend.storage.remove(job_id)
+            raise
+        job = self._backend.jobs.add(job_id, request)
         self._backend.bell.ring(request.model)
         return job
 
@@ -31,6 +41,8 @@ class Admission:
             raise RequestError(f"{str(request.model)[:80]!r} is not served here; this server has {served}", "model")
         resolved = resolve(spec, request)
         settings = self._backend.settings
+        for lora in request.lora:
+            find_lora(lora.name, settings.lora_dir, paths=False)
         for field, amount, limit, unit in (
             ("prompt", len(resolved.prompt), settings.max_prompt_chars, "characters"),
             ("negative_prompt", len(resolved.negative_prompt), settings.max_prompt_chars, "characters"),

@@ -16,6 +16,7 @@ from mutoscope.api.status import status_routes
 from mutoscope.api.videos import video_routes
 from mutoscope.errors import RequestError
 from mutoscope.models.spec import ModelSpec
+from mutoscope.request import VideoRequest
 from mutoscope.scheduler.backend import Backend
 
 
@@ -33,6 +34,9 @@ def create_app(backend: Backend, default: ModelSpec) -> FastAPI:
     app.include_router(status_routes(backend, admission))
     app.add_middleware(BodyLimit, limit=backend.settings.max_body_bytes)
     handle_errors(app)
+    # The routes read their bodies themselves, so FastAPI does not know this schema.
+    schema = VideoRequest.model_json_schema(ref_template="#/components/schemas/{model}")
+    app.openapi()["components"]["schemas"] |= {**schema.pop("$defs"), "VideoRequest": schema}
     return app
 
 

@@ -10,6 +10,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from mutoscope.errors import RequestError
+from mutoscope.media.images import from_data_url
 
 _STRUCTURED = ("prompts", "lora", "video", "input_reference", "last_image")
 _FORMS = ("multipart/form-data", "application/x-www-form-urlencoded")
@@ -51,11 +52,12 @@ def nest(items: list[tuple[str, Any]]) -> dict[str, Any]:
             if value not in ("", b"") or name.endswith("prompt"):  # a page's form sends what was left empty too
                 fields[name] = _maybe_json(value) if name in _STRUCTURED else value
             continue
-        holder = fields.setdefault(name, {} if index is None else [])
-        if not isinstance(holder, dict if index is None else list):
-            raise RequestError("given in two different forms", name)
-        if index is None:
+        # The openai SDK writes a list of LoRAs as it writes one object.
+        holder = fields.setdefault(name, {} if index is None and name != "lora" else [])
+        if isinstance(holder, dict) and index is None:
             holder[member] = value
+        elif not isinstance(holder, list):
+            raise RequestError("given in two different forms", name)
         elif member is None:
             holder.append(value)
         else:
@@ -71,3 +73,13 @@ def _maybe_json(value: Any) -> Any:
         return json.loads(value) if isinstance(value, str) and value.lstrip()[:1] in "[{" else value
     except (ValueError, RecursionError):
         return value
+
+
+def upload(value: Any, field: str) -> bytes:
+    """A file's bytes. Any other text might be a path or a URL, and the server opens neither."""
+    value = value.get("image_url") if isinstance(value, dict) else value
+    if isinstance(value, bytes):
+        return value
+    if isinstance(value, str) and value.startswith("data:"):
+        return from_data_url(value, field)
+    raise RequestError("must be an upload or a data URL; the server opens no path and fetches no URL", field)

@@ -9,12 +9,11 @@ from fastapi.responses import FileResponse
 from mutoscope.api.admission import Admission
 from mutoscope.api.bodies import read_fields
 from mutoscope.api.objects import VideoList, VideoObject, video_object
-from mutoscope.request import VideoRequest
 from mutoscope.scheduler.backend import Backend
 from mutoscope.scheduler.jobs import Job
 from mutoscope.scheduler.storage import attempt_key
 
-_SCHEMA = {"schema": VideoRequest.model_json_schema()}
+_SCHEMA = {"schema": {"$ref": "#/components/schemas/VideoRequest"}}
 _BODY = {"requestBody": {"required": True, "content": {"application/json": _SCHEMA, "multipart/form-data": _SCHEMA}}}
 
 

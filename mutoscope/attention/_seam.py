@@ -15,6 +15,7 @@ class Site(NamedTuple):
     layer: int = 0
     step: int = 0
     branch: Hashable = None  # tells guidance passes and experts apart
+    gate: Tensor | None = None  # shaped like q, from a checkpoint that was trained with VSA
 
 
 class Attention(Protocol):

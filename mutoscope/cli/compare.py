@@ -9,7 +9,7 @@ def compare(prompt: str, fields: dict[str, Any], engine: dict[str, Any], output:
     """Render dense and sparse from one seed, print how they differ, and write them side by side."""
     import numpy as np
 
-    from mutoscope.cli.local import describe_fidelity, plan, progress_bar
+    from mutoscope.cli.local import describe_fidelity, load_engine, plan, progress_bar
     from mutoscope.errors import RenderError
     from mutoscope.media.files import prepare_output
     from mutoscope.media.quality import psnr, ssim
@@ -17,10 +17,7 @@ def compare(prompt: str, fields: dict[str, Any], engine: dict[str, Any], output:
 
     request = plan({"prompt": prompt, **fields}, engine)
     prepare_output(output)
-
-    from mutoscope.engine import Engine
-
-    loaded = Engine.load(request.model, **engine)
+    loaded = load_engine(request.model, engine)
     if loaded._parts.kernels is None:
         raise RenderError(
             "no sparse kernel works on this device, so there is nothing to compare; see `mutoscope doctor`"

@@ -24,11 +24,25 @@ REQUEST: Flags = {
     "guidance_scale": (float, "--guidance", "Guidance scale; 1 turns it off."),
     "guidance_scale_2": (float, "--guidance-2", "The low-noise expert's guidance scale."),
     "flow_shift": (float, "--flow-shift", "Shift of the noise schedule."),
+    "sampler": (str, "--sampler", "checkpoint, euler or renoise."),
+    "input_reference": (str, "--image", "The first frame."),
+    "last_image": (str, "--last-image", "The last frame."),
+    "lora": (list[str], "--lora", "NAME[:SCALE][:high|low]: a file, or a name in --lora-dir. Repeats."),
+    "step_cache": (bool, "--step-cache", "Skip steps that change little."),
     "attention": (str, "--attention", "auto, dense or sparse."),
     "density": (float, "--density", "Share of query-key pairs computed exactly. Default 0.125."),
     "attention_tolerance": (float, "--attention-tolerance", "Give more budget to heads whose error is above this."),
 }
-LOADING: Flags = {"dtype": (str, "--dtype", "float32, bfloat16 or float16.")}
+LORA_DIR: Flags = {"lora_dir": (Path, "--lora-dir", "A folder of LoRAs that requests may name.")}
+LOADING: Flags = {
+    "dtype": (str, "--dtype", "float32, bfloat16 or float16."),
+    "offload": (str, "--offload", "auto, none, model or block."),
+    "fp8": (bool, "--fp8", "Store the transformer's weights in fp8."),
+    "tiled_decode": (bool, "--tiled-decode", "Always decode in tiles."),
+    "compile": (bool, "--compile", "Use torch.compile."),
+    "dense_backend": (str, "--dense-backend", "auto, flash, cudnn, efficient, math or xformers."),
+    **LORA_DIR,
+}
 ENGINE: Flags = {"device": (str, "--device", "cpu, cuda or cuda:N."), **LOADING}
 
 

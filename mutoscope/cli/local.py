@@ -3,16 +3,21 @@
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
 from mutoscope.models.lookup import default_model, find_model
+from mutoscope.models.loras import find_lora
 from mutoscope.models.resolve import resolve
 from mutoscope.models.spec import ModelSpec
 from mutoscope.request import ResolvedRequest, parse_request
+from mutoscope.settings import load_settings
 from mutoscope.worker.devices import parse_devices
+
+if TYPE_CHECKING:
+    from mutoscope.engine import Engine
 
 log = logging.getLogger(__name__)
 
@@ -21,10 +26,18 @@ def choose_model(name: str | None, device: str | None) -> ModelSpec:
     return find_model(default_model(parse_devices(device)[0] != "cpu") if name is None else name)
 
 
-def plan(fields: dict[str, Any], engine: dict[str, Any]) -> ResolvedRequest:
+def plan(fields: dict[str, Any], flags: dict[str, Any]) -> ResolvedRequest:
     """Find bad input before any weights load."""
-    request = parse_request(fields)
-    return resolve(choose_model(request.model, engine.get("device")), request)
+    request, settings = parse_request(fields), load_settings(**flags)
+    for lora in request.lora:
+        find_lora(lora.name, settings.lora_dir, paths=True)
+    return resolve(choose_model(request.model or settings.model, flags.get("device")), request)
+
+
+def load_engine(model: str, flags: dict[str, Any]) -> "Engine":
+    from mutoscope.engine import Engine
+
+    return Engine.load(model, device=flags.get("device"), **load_settings(**flags).loading())
 
 
 def progress_bars() -> Progress:

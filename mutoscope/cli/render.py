@@ -16,17 +16,14 @@ def render(
     report: Annotated[Path | None, typer.Option(help="Also write the report, as JSON.")] = None,
 ) -> None:
     """Render one video, and print its path."""
-    from mutoscope.cli.local import plan, progress_bar, summarise
+    from mutoscope.cli.local import load_engine, plan, progress_bar, summarise
     from mutoscope.media.files import prepare_output
     from mutoscope.media.mp4 import record
 
     request = plan({"prompt": prompt, **fields}, engine)
     for path in filter(None, (output, report)):
         prepare_output(path)
-
-    from mutoscope.engine import Engine
-
-    events = Engine.load(request.model, **engine).generate(request)
+    events = load_engine(request.model, engine).generate(request)
     with progress_bar() as advance:
         result = record(events, output, (request.width, request.height), request.fps, advance)
     if report:

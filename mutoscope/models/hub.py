@@ -1,10 +1,15 @@
 """Checkpoint files, from a folder or the Hugging Face hub."""
 
 import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from safetensors import SafetensorError, safe_open
+
 from mutoscope.errors import ModelError
+
+GATE = ".to_gate_compress."
 
 
 def fetch(source: str, patterns: list[str]) -> Path:
@@ -24,6 +29,12 @@ def fetch(source: str, patterns: list[str]) -> Path:
     raise ModelError(f"cannot download {source}: {reason}")
 
 
+def fetch_file(source: str, path: str) -> Path:
+    if not (file := fetch(source, [path]) / path).is_file():
+        raise ModelError(f"{source} has no file {path}")
+    return file
+
+
 def first_line(error: BaseException) -> str:
     return (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
 
@@ -40,3 +51,12 @@ def read_config(path: Path) -> dict[str, Any]:
     if not isinstance(config, dict):
         raise ModelError(f"cannot read {path}: it is not a JSON object")
     return config
+
+
+def tensor_names(folder: Path) -> dict[Path, list[str]]:
+    """Of each readable safetensors file. A damaged one is left for the loader to name."""
+    names = {}
+    for path in sorted(folder.glob("*.safetensors")):
+        with suppress(OSError, SafetensorError), safe_open(path, "numpy") as file:
+            names[path] = list(file.keys())
+    return names

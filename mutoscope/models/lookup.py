@@ -5,11 +5,12 @@ import logging
 import re
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from mutoscope.errors import ModelError
-from mutoscope.models.hub import fetch, read_config
-from mutoscope.models.spec import ModelSpec
-from mutoscope.models.table import MODELS
+from mutoscope.models.hub import GATE, fetch, read_config, tensor_names
+from mutoscope.models.spec import Dims, ModelSpec
+from mutoscope.models.table import FASTWAN_LEVELS, MODELS
 
 log = logging.getLogger(__name__)
 
@@ -51,15 +52,35 @@ def _describe(name: str, source: str, folder: Path) -> ModelSpec:
     if dit.get("_class_name") != "WanTransformer3DModel":
         raise ModelError(f"{name} has a {dit.get('_class_name')}; only WanTransformer3DModel is supported")
 
-    shape = (dit.get("num_attention_heads"), dit.get("num_layers"), dit.get("in_channels", 16))
-    boundary = index.get("boundary_ratio")
-    alike = (row for row in MODELS.values() if row.shape == shape and (row.boundary is None) == (boundary is None))
-    plain = ModelSpec(name, source, shift=scheduler.get("flow_shift", scheduler.get("shift", 1.0)))
-    return replace(
-        next(alike, plain),
-        name=name,
-        source=source,
-        stride=(vae.get("scale_factor_temporal") or 4, vae.get("scale_factor_spatial") or 8),
-        boundary=boundary,
-        image="latent" if index.get("expand_timesteps") else "channels" if shape[2] > vae.get("z_dim", 16) else "none",
-    )
+    vae_channels, boundary = vae.get("z_dim", 16), index.get("boundary_ratio")
+    keys = ("num_attention_heads", "num_layers", "ffn_dim", "in_channels", "attention_head_dim", "text_dim")
+    dims = Dims(*(dit.get(key, usual) for key, usual in zip(keys, MODELS["wan2.1-14b"].dims, strict=True)))
+    channels, clip_vision = dims.channels > vae_channels, dit.get("image_dim") is not None
+    two_images = dit.get("pos_embed_seq_len") is not None
+    found: dict[str, Any] = {
+        "dims": dims,
+        "stride": (vae.get("scale_factor_temporal") or 4, vae.get("scale_factor_spatial") or 8),
+        "image": "latent" if index.get("expand_timesteps") else "channels" if channels else "none",
+        "last_image": "required" if two_images else "optional" if channels and not clip_vision else "none",
+        "clip_vision": clip_vision,
+    }
+    spec = ModelSpec(name, source, dims, shift=scheduler.get("flow_shift", scheduler.get("shift", 1.0)))
+    if _has_gates(folder / "transformer"):
+        spec = replace(spec, density=0.2)
+    if "DMD" in index["_class_name"] or spec.density == 0.2:
+        spec = replace(spec, sampler="renoise", levels=FASTWAN_LEVELS, steps=3, guidance=1.0)
+
+    def kind(row: ModelSpec) -> tuple[Any, ...]:
+        return row.dims, row.last_image, row.experts, row.sampler
+
+    wanted = kind(replace(spec, boundary=boundary, **found))
+    shaped = [row for row in MODELS.values() if row.dims == dims and not row.loras]
+    # Some differ only in their weights; the folder's name may tell them apart.
+    named = [row for row in shaped if Path(row.source).name.lower() in source.lower()]
+    alike = named or [row for row in shaped if kind(row) == wanted]
+    return replace(alike[0] if alike else spec, name=name, source=source, boundary=boundary, **found)
+
+
+def _has_gates(folder: Path) -> bool:
+    """Whether it was trained with VSA."""
+    return any(GATE in key for keys in tensor_names(folder).values() for key in keys)

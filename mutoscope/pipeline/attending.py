@@ -1,14 +1,13 @@
 """Which attention a request gets."""
 
-import math
 from typing import Any
 
 from mutoscope.attention._choice import sparse_pays
-from mutoscope.attention._dense import dense_attention
 from mutoscope.attention._fidelity import Fidelity
 from mutoscope.attention._policy import SparsePolicy
 from mutoscope.attention._seam import Attention
-from mutoscope.pipeline.loading import Parts
+from mutoscope.attention._vsa import Vsa
+from mutoscope.pipeline.parts import Parts
 from mutoscope.request import ResolvedRequest
 
 
@@ -20,14 +19,17 @@ class Attending:
 
     def for_clip(self) -> Attention:
         request, parts = self._request, self._parts
+        if parts.gated:
+            return Vsa(request.density, parts.kernels if self.mode == "sparse" else None, parts.dense, self._fidelity)
         if self.mode == "dense":
-            return dense_attention
+            return parts.dense
         return SparsePolicy(
             request.num_inference_steps,
             len(parts.experts[0].blocks),
             request.density,
             request.attention_tolerance,
             kernels=parts.kernels,
+            dense=parts.dense,
             fidelity=self._fidelity,
         )
 
@@ -38,9 +40,8 @@ class Attending:
         request, parts = self._request, self._parts
         if request.attention == "dense" or parts.kernels is None:
             return False
-        if request.attention == "sparse":
+        if request.attention == "sparse" or parts.gated:
             return True
-        config = parts.experts[0].config
-        latent = parts.spec.latent_shape(min(request.num_frames, parts.spec.frames), request.height, request.width)
-        shape = (math.prod(latent) // 4, config.num_attention_heads, config.attention_head_dim)
-        return sparse_pays(shape, request.density, parts.device, parts.dtype, parts.kernels, dense_attention)
+        dims = parts.spec.dims
+        shape = (parts.spec.tokens(request.num_frames, request.height, request.width), dims.heads, dims.head_size)
+        return sparse_pays(shape, request.density, parts.device, parts.dtype, parts.kernels, parts.dense)

@@ -1,43 +1,70 @@
 """One clip, from prompt to float frames."""
 
+import functools
 from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from mutoscope.attention._seam import Attention
 from mutoscope.events import Progress
+from mutoscope.media.images import read_image
+from mutoscope.pipeline.attending import Attending
+from mutoscope.pipeline.conditioning import Canvas, Still, condition
 from mutoscope.pipeline.denoise import Guided, denoise, require_finite
-from mutoscope.pipeline.loading import Parts
-from mutoscope.pipeline.sampling import Solver, draw_noise
+from mutoscope.pipeline.parts import Parts
+from mutoscope.pipeline.sampling import draw_noise, make_sampler
 from mutoscope.request import ResolvedRequest
 
 _DENOISING = 0.9  # its share of a clip's progress
 
 
-def render_clip(parts: Parts, request: ResolvedRequest, attention: Attention) -> Iterator[Progress | Tensor]:
-    """Progress, then frames as [frames, height, width, 3] in 0..1, cut to the request's size and length."""
-    yield Progress("encoding", 0.0)
-    scales = [request.guidance_scale, request.guidance_scale_2 or 0.0][: len(parts.experts)]
-    prompts = [request.prompt, request.negative_prompt] if max(scales) > 1 else [request.prompt]
-    texts = [parts.text.embed(prompt) for prompt in prompts]
-    shape = parts.spec.latent_shape(request.num_frames, request.height, request.width)
-    latents = draw_noise((1, parts.vae.channels, *shape), torch.Generator().manual_seed(request.seed), parts.device)
+class Clip(NamedTuple):
+    prompt: str
+    seed: int
+    frames: int
+    first: Still | None = None
+    last: Still | None = None
 
-    yield Progress("denoising", 0.0)
-    sampler = Solver(parts.scheduler, request.num_inference_steps, request.flow_shift)
-    experts = [Guided(parts, index, texts, scale, attention) for index, scale in enumerate(scales)]
-    for step, latents in enumerate(denoise(experts, parts.spec.boundary, sampler, latents), 1):  # noqa: B007, B020
-        yield Progress("denoising", _DENOISING * step / len(sampler.timesteps))
-    del experts
 
-    yield Progress("decoding", _DENOISING)
-    done = 0
-    top = (shape[1] * parts.spec.stride[1] - request.height) // 2
-    left = (shape[2] * parts.spec.stride[1] - request.width) // 2
-    for frames in parts.vae.decode(latents):
-        require_finite(frames, f"the decoding of frame {done + 1}")
-        frames = frames[: request.num_frames - done, top : top + request.height, left : left + request.width]
-        done += len(frames)
-        yield frames.clamp(0, 1)
-        yield Progress("decoding", _DENOISING + (1 - _DENOISING) * done / request.num_frames)
+class Renderer:
+    """Renders the clips of one request."""
+
+    def __init__(self, parts: Parts, request: ResolvedRequest) -> None:
+        self.parts, self.request = parts, request
+        self.canvas = Canvas.around(parts.spec, request.height, request.width)
+        self._attending = Attending(parts, request)
+        self._skipped = 0
+
+    def still(self, field: str) -> Still | None:
+        source = self.request._images().get(field)
+        return None if source is None else Still.fitted(read_image(source, field), self.canvas)
+
+    def render(self, clip: Clip) -> Iterator[Progress | Tensor]:
+        """Progress, then the whole canvas's frames, [frames, height, width, 3] in 0..1."""
+        parts, request = self.parts, self.request
+        yield Progress("encoding", 0.0)
+        shape = (1, parts.vae.channels, *parts.spec.latent_shape(clip.frames, request.height, request.width))
+        noise = functools.partial(draw_noise, shape, torch.Generator().manual_seed(clip.seed), parts.device)
+        latents = start = noise()
+        given = condition(parts, start, clip.frames, clip.first, clip.last)
+        velocity = Guided(parts, request, clip.prompt, given, self._attending.for_clip())
+
+        yield Progress("denoising", 0.0)
+        sampler = make_sampler(request, parts.spec.levels, parts.scheduler, noise)
+        for step, latents in enumerate(denoise(velocity, sampler, start), 1):  # noqa: B007
+            yield Progress("denoising", _DENOISING * step / len(sampler.timesteps))
+        self._skipped += velocity.skipped
+        del velocity, sampler
+
+        yield Progress("decoding", _DENOISING)
+        done = 0
+        for frames in parts.vae.decode(given.hold(latents), parts.needs_tiles(request)):
+            require_finite(frames, f"the decoding of frame {done + 1}")
+            if len(frames := frames[: clip.frames - done]):
+                done += len(frames)
+                yield frames.clamp(0, 1)
+                yield Progress("decoding", _DENOISING + (1 - _DENOISING) * done / clip.frames)
+
+    def report(self) -> dict[str, Any]:
+        return {**self._attending.report(), "cached_steps": self._skipped}

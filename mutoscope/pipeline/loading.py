@@ -1,66 +1,113 @@
 """Load a checkpoint's parts with diffusers' and transformers' own loaders."""
 
-import re
+import logging
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast, get_args
 
 import diffusers
 import torch
 import transformers
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 
-from mutoscope.attention._blocks import Kernels
 from mutoscope.attention._choice import checked_kernels
+from mutoscope.attention._dense import dense_backend
 from mutoscope.errors import ModelError, RequestError
-from mutoscope.models.hub import fetch, first_line, read_config
+from mutoscope.models.hub import GATE, fetch, fetch_file, first_line, read_config, tensor_names
+from mutoscope.models.memory import GIB, Offload, Workload, choose_offload
 from mutoscope.models.spec import ModelSpec
+from mutoscope.pipeline.lora_files import read_lora
+from mutoscope.pipeline.parts import Options, Parts
+from mutoscope.pipeline.residency import Residency, out_of_memory
 from mutoscope.pipeline.text import TextEncoder
 from mutoscope.pipeline.transformer import Transformer
 from mutoscope.pipeline.vae import Vae
+from mutoscope.request import Lora
 
-_DTYPES = {
-    **dict.fromkeys(["float32", "fp32"], torch.float32),
-    **dict.fromkeys(["bfloat16", "bf16"], torch.bfloat16),
-    **dict.fromkeys(["float16", "fp16"], torch.float16),
-}
+log = logging.getLogger(__name__)
 
 
-@dataclass
-class Parts:
-    spec: ModelSpec
-    device: torch.device
-    dtype: torch.dtype
-    text: TextEncoder
-    experts: list[Transformer]  # the high-noise one first
-    vae: Vae
-    scheduler: dict[str, Any]
-    kernels: Kernels | None  # None if no sparse kernel works here
+def load_parts(spec: ModelSpec, options: Options) -> Parts:
+    device, dtype = options.device, options.dtype
+    try:
+        dense = dense_backend(options.dense_backend, device, dtype)
+    except ValueError as error:
+        raise RequestError(str(error), "dense_backend") from None
+    available = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else math.inf
+    residency = Residency(device, _pick_offload(spec, options, available))
 
-
-def load_parts(spec: ModelSpec, device: torch.device, dtype: torch.dtype) -> Parts:
-    experts = ["transformer", "transformer_2"][: 1 if spec.boundary is None else 2]
-    folder = fetch(spec.source, [f"{part}/*" for part in (*experts, "scheduler", "tokenizer", "text_encoder", "vae")])
-    with _reading(folder / "tokenizer"):
-        tokenizer = transformers.AutoTokenizer.from_pretrained(folder / "tokenizer")
-    # Without its vocabulary file, transformers quietly makes a tokenizer that knows no words.
-    if not any((folder / "tokenizer" / name).exists() for name in tokenizer.vocab_files_names.values()):
-        raise ModelError(f"{folder / 'tokenizer'} has no vocabulary file. Download the checkpoint again")
-    encoder = _load(transformers.UMT5EncoderModel, folder / "text_encoder", dtype).to(device)
-    models = [Transformer.adopt(_load(diffusers.WanTransformer3DModel, folder / e, dtype).to(device)) for e in experts]
+    experts = ["transformer", "transformer_2"][: spec.experts]
+    names = [*experts, "scheduler", "tokenizer", "text_encoder", "vae"] + [
+        "image_encoder",
+        "image_processor",
+    ] * spec.clip_vision
+    folder = fetch(spec.source, [f"{name}/*" for name in names])
+    encoder = residency.add(_load(transformers.UMT5EncoderModel, folder / "text_encoder", dtype))
+    targets = ["both"] if len(spec.loras) == 1 else ["high", "low"]
     return Parts(
         spec,
-        device,
-        dtype,
-        TextEncoder(tokenizer, encoder, device),
-        models,
-        # Wan's VAE is kept in fp32, as its makers and diffusers advise.
-        Vae(_load(diffusers.AutoencoderKLWan, folder / "vae", torch.float32).to(device), device),
+        options,
+        residency,
+        TextEncoder(_load_tokenizer(folder / "tokenizer"), encoder, residency),
+        _load_vision(folder, residency) if spec.clip_vision else None,
+        [residency.add(_load_expert(folder / name, options), by_blocks=True) for name in experts],
+        [(Lora(name=f.path, target=t), read_lora(fetch_file(*f))) for f, t in zip(spec.loras, targets, strict=False)],
+        # Wan's VAE and CLIP are kept in fp32, as diffusers advises.
+        Vae(residency.add(_load(diffusers.AutoencoderKLWan, folder / "vae", torch.float32)), residency),
         read_config(folder / "scheduler/scheduler_config.json"),
-        checked_kernels(device, dtype, models[0].config.attention_head_dim),
+        dense,
+        checked_kernels(device, dtype, spec.dims.head_size),
+        available,
     )
+
+
+def _pick_offload(spec: ModelSpec, options: Options, available: float) -> Offload:
+    if options.offload in get_args(Offload):
+        return cast(Offload, options.offload)
+    if options.offload != "auto":
+        raise RequestError(f"must be auto, none, model or block, not {options.offload!r}", "offload")
+    work = Workload(spec.frames, spec.size[1], spec.size[0], options.dtype.itemsize, options.fp8)
+    if (offload := choose_offload(spec, work, available)) != "none":
+        log.info("Offloading by %s, to fit the %.0f GiB that are free.", offload, available / GIB)
+    return offload
+
+
+def _load_tokenizer(path: Path) -> Any:
+    with _reading(path):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(path)
+    # Without its vocabulary file, transformers quietly makes a tokenizer that knows no words.
+    if not any((path / name).exists() for name in tokenizer.vocab_files_names.values()):
+        raise ModelError(f"{path} has no vocabulary file. Download the checkpoint again")
+    return tokenizer
+
+
+def _load_vision(folder: Path, residency: Residency) -> tuple[Any, Any]:
+    with _reading(folder / "image_processor"):
+        processor = transformers.CLIPImageProcessorPil.from_pretrained(folder / "image_processor")
+    return processor, residency.add(_load(transformers.CLIPVisionModel, folder / "image_encoder", torch.float32))
+
+
+def _load_expert(path: Path, options: Options) -> Transformer:
+    model = Transformer.adopt(_load(diffusers.WanTransformer3DModel, path, options.dtype))
+    # diffusers has no place for VSA's gates, and drops them.
+    gates = {}
+    for file, names in tensor_names(path).items():
+        with safe_open(file, "pt") as tensors:
+            gates |= {name: tensors.get_tensor(name).to(options.dtype) for name in names if GATE in name}
+    if gates:
+        width = model.config.num_attention_heads * model.config.attention_head_dim
+        for block in model.blocks:
+            block.to_gate_compress = torch.nn.Linear(width, width, device="meta")
+        model.load_state_dict(gates, strict=False, assign=True)
+        if missing := [name for name, parameter in model.named_parameters() if parameter.is_meta]:
+            raise ModelError(f"{path} lacks {missing[0]}")
+    if options.fp8:
+        model.enable_layerwise_casting(torch.float8_e4m3fn, options.dtype)
+    if options.compile:
+        model.compile_blocks()
+    return model.requires_grad_(False)
 
 
 @contextmanager
@@ -69,29 +116,10 @@ def _reading(path: Path) -> Iterator[None]:
         raise ModelError(f"{path} is missing, so the checkpoint is incomplete. Download it again")
     try:
         yield
-    except (ModelError, torch.OutOfMemoryError):
-        raise
     except (OSError, ValueError, KeyError, RuntimeError, SafetensorError) as error:
+        if out_of_memory(error):
+            raise
         raise ModelError(f"cannot load {path}: {first_line(error)}. If it is half downloaded, fetch it again") from None
-
-
-def pick_device(name: str | torch.device | None) -> torch.device:
-    if name is None:
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    if not re.fullmatch("cpu|cuda(:[0-9]{1,2})?", str(name)):
-        raise RequestError(f"must be cpu, cuda or cuda:N, not {name!r}", "device")
-    device = torch.device(name)
-    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
-        raise RequestError(f"there is no {device}: torch sees {torch.cuda.device_count()} GPUs", "device")
-    return device
-
-
-def pick_dtype(name: str | torch.dtype | None, device: torch.device) -> torch.dtype:
-    if name is None:
-        return torch.bfloat16 if device.type == "cuda" else torch.float32
-    if (dtype := _DTYPES.get(str(name).removeprefix("torch."))) is None:
-        raise RequestError(f"must be float32, bfloat16 or float16, not {name!r}", "dtype")
-    return dtype
 
 
 def _load(cls: Any, path: Path, dtype: torch.dtype) -> Any:

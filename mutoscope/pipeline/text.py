@@ -6,19 +6,19 @@ import logging
 from typing import Any
 
 import ftfy
-import torch
 from torch import Tensor
 
+from mutoscope.pipeline.residency import Residency
 from mutoscope.pipeline.transformer import TEXT_LENGTH
 
 log = logging.getLogger(__name__)
 
 
 class TextEncoder:
-    def __init__(self, tokenizer: Any, model: Any, device: torch.device) -> None:
+    def __init__(self, tokenizer: Any, model: Any, residency: Residency) -> None:
         self.model = model
         self._tokenizer = tokenizer
-        self._device = device
+        self._residency = residency
         # The negative prompt is nearly always the same, and an offloaded encoder is 11 GB to move.
         self.embed = functools.lru_cache(32)(self._embed)
 
@@ -28,4 +28,4 @@ class TextEncoder:
         ids = self._tokenizer(cleaned, max_length=TEXT_LENGTH, truncation=True, return_tensors="pt").input_ids
         if ids.shape[1] == TEXT_LENGTH:
             log.warning("Wan reads only the first %d tokens of a prompt; the rest is ignored.", TEXT_LENGTH)
-        return self.model(ids.to(self._device)).last_hidden_state
+        return self._residency.use(self.model)(ids.to(self._residency.device)).last_hidden_state

@@ -4,6 +4,7 @@ Hidden states are [batch, frames, tokens a frame, width], so a timestep per fram
 The casts to fp32 are part of Wan's numerics.
 """
 
+import functools
 import math
 from dataclasses import dataclass, field
 from typing import Any, Self, cast
@@ -16,7 +17,9 @@ from mutoscope.attention._dense import dense_attention
 from mutoscope.attention._seam import Attention, Grid, Site
 
 TEXT_LENGTH = 512
-_CPU_CHUNK = 2048  # tokens whose feed-forward activations still reuse warm memory
+# Tokens at a time outside attention. It bounds the feed-forward's memory, which on a CPU then stays warm.
+CPU_CHUNK, GPU_CHUNK = 2048, 16384
+Keys = list[tuple[Tensor, Tensor]]  # cross-attention's keys and values: the text's, then any image's
 
 
 @dataclass
@@ -24,53 +27,67 @@ class Context:
     """A prompt as one transformer sees it. Each block leaves its text keys and values here on first use."""
 
     text: Tensor  # [batch, at most TEXT_LENGTH, text width], without padding
-    _embedded: Tensor | None = None
+    image: Tensor | None = None  # CLIP's features
+    _embedded: list[Tensor] = field(default_factory=list)
     _bias: Tensor | None = None
-    _keys: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)
+    _keys: dict[int, Keys] = field(default_factory=dict)
+
+
+@dataclass
+class Residual:
+    """What the blocks last added to their input. With `reuse`, the next forward adds it again and skips them."""
+
+    value: Tensor | None = None
+    reuse: bool = False
 
 
 class Block(WanTransformerBlock):
-    def forward(  # type: ignore[override]
+    def forward(
         self, x: Tensor, modulation: Tensor, rope: Tensor, context: Context, attention: Attention, site: Site
     ) -> Tensor:
         # Filled here, not up front, so that offload hooks have brought the weights in.
         if site.layer not in context._keys:
-            context._keys[site.layer] = self._text_keys(context._embedded)
+            context._keys[site.layer] = self._context_keys(*context._embedded)
         modulation = (self.scale_shift_table + modulation.float()).expand(-1, x.shape[1], -1, -1)
-        size = max(1, _CPU_CHUNK // x.shape[2]) if x.is_cpu else x.shape[1]
+        size = max(1, (CPU_CHUNK if x.is_cpu else GPU_CHUNK) // x.shape[2])
         chunks = [slice(start, start + size) for start in range(0, x.shape[1], size)]
 
         projected = zip(*(self._project(x[:, c], modulation[:, c], rope[c]) for c in chunks), strict=True)
-        q, k, v = (_join(parts) for parts in projected)
+        q, k, v, *gate = (_join(parts) for parts in projected)
         del projected
-        attended = attention(q, k, v, site).reshape(x.shape)
-        del q, k, v
+        attended = attention(q, k, v, site._replace(gate=gate[0]) if gate else site).reshape(x.shape)
+        del q, k, v, gate
         keys = context._keys[site.layer]
         return _join([self._finish(x[:, c], attended[:, c], modulation[:, c], keys, context._bias) for c in chunks])
 
-    def _text_keys(self, text: Tensor | None) -> tuple[Tensor, Tensor]:
+    def _context_keys(self, text: Tensor, image: Tensor | None = None) -> Keys:
         attn = self.attn2
-        return self._heads(attn.norm_k(attn.to_k(text))), self._heads(attn.to_v(text))
+        pairs = [(attn.norm_k(attn.to_k(text)), attn.to_v(text))]
+        if image is not None:
+            pairs.append((attn.norm_added_k(attn.add_k_proj(image)), attn.add_v_proj(image)))
+        return [(self._heads(k), self._heads(v)) for k, v in pairs]
 
     def _heads(self, x: Tensor) -> Tensor:
         return x.reshape(x.shape[0], -1, self.attn1.heads, x.shape[-1] // self.attn1.heads)
 
-    def _project(self, x: Tensor, modulation: Tensor, rope: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def _project(self, x: Tensor, modulation: Tensor, rope: Tensor) -> list[Tensor]:
         attn = self.attn1
         shift, scale = modulation[:, :, :2].chunk(2, 2)
         x = (self.norm1(x.float()) * (1 + scale) + shift).type_as(x)
         q, k = self._heads(attn.norm_q(attn.to_q(x))), self._heads(attn.norm_k(attn.to_k(x)))
-        return rotate(q, rope), rotate(k, rope), self._heads(attn.to_v(x))
+        gate = [self._heads(self.to_gate_compress(x))] if hasattr(self, "to_gate_compress") else []
+        return [rotate(q, rope), rotate(k, rope), self._heads(attn.to_v(x)), *gate]
 
-    def _finish(
-        self, x: Tensor, attended: Tensor, modulation: Tensor, keys: tuple[Tensor, Tensor], bias: Tensor | None
-    ) -> Tensor:
+    def _finish(self, x: Tensor, attended: Tensor, modulation: Tensor, keys: Keys, bias: Tensor | None) -> Tensor:
         gate, shift, scale, ffn_gate = modulation[:, :, 2:].chunk(4, 2)
         x = (x.float() + self.attn1.to_out[0](attended) * gate).type_as(x)
 
         attn = self.attn2
         q = self._heads(attn.norm_q(attn.to_q(self.norm2(x.float()).type_as(x))))
-        x = x + attn.to_out[0](dense_attention(q, *keys, bias=bias).reshape(x.shape))
+        attended = dense_attention(q, *keys[0], bias=bias)
+        for image in keys[1:]:
+            attended = attended + dense_attention(q, *image)
+        x = x + attn.to_out[0](attended.reshape(x.shape))
 
         hidden = self.ffn((self.norm3(x.float()) * (1 + scale) + shift).type_as(x))
         return (x.float() + hidden.float() * ffn_gate).type_as(x)
@@ -85,7 +102,14 @@ class Transformer(WanTransformer3DModel):
             block.__class__ = Block
         return cast(Self, model)
 
-    def forward(  # type: ignore[override]
+    def compile_blocks(self, **options: Any) -> None:
+        """Compile the tensor-only halves of a block. Attention stays eager, so layers and steps share graphs."""
+        for name in ("_project", "_finish"):
+            compiled = torch.compile(getattr(Block, name), **options)
+            for block in self.blocks:
+                setattr(block, name, functools.partial(compiled, block))
+
+    def forward(
         self,
         latents: Tensor,
         timesteps: Tensor,
@@ -93,12 +117,13 @@ class Transformer(WanTransformer3DModel):
         attention: Attention = dense_attention,
         step: int = 0,
         branch: Any = None,
+        residual: Residual | None = None,
     ) -> Tensor:
         """The flow's velocity at `latents` [batch, channels, frames, h, w]. `timesteps` is [batch, frames or 1]."""
         x = self.patch_embedding(latents)
         grid = (x.shape[2], x.shape[3], x.shape[4])
         x = x.flatten(3).permute(0, 2, 3, 1).contiguous()
-        if context._embedded is None:
+        if not context._embedded:
             self._embed(context, latents.dtype)
         embedder = self.condition_embedder
         time = embedder.timesteps_proj(timesteps.flatten()).to(next(embedder.time_embedder.parameters()).dtype)
@@ -106,8 +131,14 @@ class Transformer(WanTransformer3DModel):
         modulation = embedder.time_proj(embedder.act_fn(time)).unflatten(2, (6, -1))
         rope = rope_table(grid, self.config.attention_head_dim, x.device)
 
-        for layer, block in enumerate(self.blocks):
-            x = block(x, modulation, rope, context, attention, Site(grid, layer, step, branch))
+        if residual and residual.reuse:
+            x = x + residual.value
+        else:
+            before = x if residual else None
+            for layer, block in enumerate(self.blocks):
+                x = block(x, modulation, rope, context, attention, Site(grid, layer, step, branch))
+            if residual:
+                residual.value = x - before
 
         shift, scale = (self.scale_shift_table.to(x.device) + time[:, :, None]).chunk(2, 2)
         x = self.proj_out((self.norm_out(x.float()) * (1 + scale) + shift).type_as(x))
@@ -122,7 +153,11 @@ class Transformer(WanTransformer3DModel):
             context._bias = torch.zeros(1, text.shape[1] + 1, device=text.device)
             context._bias[:, -1] = math.log(padding)
             padding = 1
-        context._embedded = self.condition_embedder.text_embedder(torch.nn.functional.pad(text, (0, 0, 0, padding)))
+        context._embedded.append(
+            self.condition_embedder.text_embedder(torch.nn.functional.pad(text, (0, 0, 0, padding)))
+        )
+        if context.image is not None:
+            context._embedded.append(self.condition_embedder.image_embedder(context.image.to(dtype)))
 
 
 def rope_table(grid: Grid, head_size: int, device: torch.device) -> Tensor:

@@ -1,5 +1,6 @@
-"""Between pixels and normalised latents, a few frames at a time."""
+"""Between pixels and normalised latents. Pixels are [frames, height, width, 3] in 0..1."""
 
+import logging
 from collections.abc import Iterator
 from typing import Any
 
@@ -7,19 +8,65 @@ import torch
 from diffusers.models.autoencoders.autoencoder_kl_wan import WanCausalConv3d, unpatchify
 from torch import Tensor
 
+from mutoscope.pipeline.residency import Residency, out_of_memory
+
+log = logging.getLogger(__name__)
+
+
+class _Conv(WanCausalConv3d):
+    def _conv_forward(self, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        # For one small video, torch picks a fallback that is several times slower.
+        if x.is_cpu and x.dtype == torch.float32 and torch.backends.mkldnn.is_available():
+            return torch.mkldnn_convolution(x, weight, bias, self.padding, self.stride, self.dilation, self.groups)
+        return super()._conv_forward(x, weight, bias)
+
 
 class Vae:
-    def __init__(self, model: Any, device: torch.device) -> None:
-        self.model = model
+    def __init__(self, model: Any, residency: Residency) -> None:
+        self.model, self._residency = model, residency
         self.channels: int = model.config.z_dim
-        self._mean = torch.tensor(model.config.latents_mean, device=device).view(1, -1, 1, 1, 1)
-        self._scale = 1 / torch.tensor(model.config.latents_std, device=device).view(1, -1, 1, 1, 1)
+        self._mean = torch.tensor(model.config.latents_mean, device=residency.device).view(1, -1, 1, 1, 1)
+        self._scale = 1 / torch.tensor(model.config.latents_std, device=residency.device).view(1, -1, 1, 1, 1)
+        for module in model.modules():
+            if type(module) is WanCausalConv3d:
+                module.__class__ = _Conv
 
-    def decode(self, latents: Tensor) -> Iterator[Tensor]:
-        """Each latent frame's pixels, [frames, height, width, 3] in 0..1: one frame first, then four at a time."""
-        cache = [None] * sum(isinstance(module, WanCausalConv3d) for module in self.model.decoder.modules())
-        for index, latent in enumerate(latents.split(1, 2)):
-            x = self.model.post_quant_conv(latent / self._scale + self._mean)
-            x = self.model.decoder(x, feat_cache=cache, feat_idx=[0], first_chunk=index == 0)
-            x = unpatchify(x, self.model.config.patch_size or 1)
-            yield x[0].permute(1, 2, 3, 0) / 2 + 0.5
+    def encode(self, pixels: Tensor) -> Tensor:
+        video = pixels.to(self._residency.device).permute(3, 0, 1, 2)[None] * 2 - 1
+        return (self._residency.use(self.model).encode(video).latent_dist.mode() - self._mean) * self._scale
+
+    def new_cache(self) -> list[Any]:
+        return [None] * sum(isinstance(module, WanCausalConv3d) for module in self.model.decoder.modules())
+
+    def stream(self, latents: Tensor, cache: list[Any]) -> Iterator[Tensor]:
+        """Each latent frame's pixels, continuing from `cache`: one frame first, then four at a time."""
+        for latent in latents.split(1, 2):
+            model, first = self._residency.use(self.model), cache[0] is None
+            x = model.post_quant_conv(latent / self._scale + self._mean)
+            x = model.decoder(x, feat_cache=cache, feat_idx=[0], first_chunk=first)
+            yield _pixels(unpatchify(x, model.config.patch_size or 1))
+
+    def decode(self, latents: Tensor, tiled: bool = False) -> Iterator[Tensor]:
+        """A whole clip. If memory runs out, the frames still missing are decoded in tiles."""
+        done = 0
+        if not tiled:
+            try:
+                for pixels in self.stream(latents, self.new_cache()):
+                    done += len(pixels)
+                    yield pixels
+                return
+            except (RuntimeError, MemoryError) as error:
+                if not out_of_memory(error):
+                    raise
+            # Only out here has the traceback let go of the failed attempt's tensors.
+            log.warning("Out of memory while decoding; trying again in tiles.")
+            self._residency.recover()
+        try:
+            video = self._residency.use(self.model).tiled_decode(latents / self._scale + self._mean).sample
+        finally:
+            self.model.clear_cache()
+        yield from map(_pixels, video[:, :, done:].split(4, 2))
+
+
+def _pixels(video: Tensor) -> Tensor:
+    return video[0].permute(1, 2, 3, 0) / 2 + 0.5

@@ -44,6 +44,10 @@ class Storage:
     def open(self, key: str) -> IO[bytes]:
         return self._fs.open(self._path(key), "rb")
 
+    def read(self, key: str) -> bytes:
+        with self.open(key) as file:
+            return file.read()
+
     def remove(self, key: str) -> None:
         with suppress(FileNotFoundError):
             self._fs.rm(self._path(key), recursive=True)

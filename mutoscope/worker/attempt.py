@@ -10,7 +10,8 @@ from mutoscope.engine import Engine
 from mutoscope.errors import ModelError, RenderError, RequestError
 from mutoscope.events import Progress
 from mutoscope.media.mp4 import record
-from mutoscope.request import ResolvedRequest
+from mutoscope.models.loras import find_lora
+from mutoscope.request import IMAGES, ResolvedRequest
 from mutoscope.scheduler.backend import Backend
 from mutoscope.scheduler.jobs import Job
 from mutoscope.scheduler.storage import attempt_key
@@ -47,7 +48,7 @@ class Attempt:
         self._backend.storage.remove(attempt_key(job))
 
     def _render(self, folder: Path) -> dict[str, Any]:
-        request = ResolvedRequest.model_validate(self._job.request)
+        request = self._request()
         path = folder / "video.mp4"
         report = record(
             self._engine.generate(request), path, (request.width, request.height), request.fps, self._advance
@@ -55,6 +56,14 @@ class Attempt:
         with path.open("rb") as file:
             self._backend.storage.put(attempt_key(self._job, path.name), file)
         return report
+
+    def _request(self) -> ResolvedRequest:
+        job = self._job
+        images = {field: self._backend.storage.read(f"{job.id}/{field}") for field in IMAGES if job.request.get(field)}
+        request = ResolvedRequest.model_validate(job.request | images)
+        for lora in request.lora:  # the engine would also take a path
+            find_lora(lora.name, self._backend.settings.lora_dir, paths=False)
+        return request
 
     def _advance(self, progress: Progress) -> None:
         if time.monotonic() - self._written >= _WRITE_INTERVAL:

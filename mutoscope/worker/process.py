@@ -45,8 +45,12 @@ class Worker:
         from mutoscope.engine import Engine
 
         # Only this worker's GPU is visible, so it is always the first.
-        engine = Engine.load(settings.model, device=device.partition(":")[0], dtype=settings.dtype)
-        backend.celery.task(name=WAKE)(lambda: self._drain(engine))
+        engine = Engine.load(settings.model, device=device.partition(":")[0], **settings.loading())
+
+        @backend.celery.task(name=WAKE)
+        def wake() -> None:
+            self._drain(engine)
+
         consumer = backend.celery.WorkController(
             hostname=self._id,
             queues=[queue_name(spec.name)],

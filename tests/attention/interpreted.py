@@ -8,9 +8,12 @@ import torch
 from mutoscope.attention import _reference
 from mutoscope.attention._blocks import pack, tile_layout
 from mutoscope.attention._choice import error_limit, kernel_error
+from mutoscope.attention._fidelity import Fidelity
 from mutoscope.attention._planning import formula_plan
+from mutoscope.attention._seam import Site
 from mutoscope.attention._sparse import route
 from mutoscope.attention._triton import Triton
+from mutoscope.attention._vsa import Vsa
 
 CPU = torch.device("cpu")
 BOTH = pytest.mark.parametrize("kernels", [Triton(), Triton(descriptors=True)], ids=["pointers", "descriptors"])
@@ -49,3 +52,11 @@ def test_the_formula_on_tiles(kernels):
     )
     plan = formula_plan(blocks, 0.25)
     torch.testing.assert_close(kernels.attend(blocks, plan), _reference.attend(blocks, plan), atol=1e-5, rtol=0)
+
+
+def test_vsa_on_tiles_that_overhang_the_grid():
+    q, k, v, gate = torch.randn(4, 1, 5 * 6 * 3, 1, 16, generator=torch.Generator().manual_seed(0))
+    got, want = (
+        Vsa(0.5, these, None, Fidelity())(q, k, v, Site((5, 6, 3), gate=gate)) for these in (Triton(), _reference)
+    )
+    torch.testing.assert_close(got, want, atol=1e-5, rtol=0)

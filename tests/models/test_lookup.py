@@ -18,7 +18,8 @@ def test_a_folder_is_described_by_its_own_configs(tiny):
 
 def test_a_local_copy_of_a_known_checkpoint_takes_its_defaults(tiny, tmp_path):
     config = shutil.copytree(tiny("t2v")[1], tmp_path / "copy") / "transformer/config.json"
-    config.write_text(json.dumps(json.loads(config.read_text()) | {"num_attention_heads": 12, "num_layers": 30}))
+    real = {"num_attention_heads": 12, "num_layers": 30, "ffn_dim": 8960, "attention_head_dim": 128, "text_dim": 4096}
+    config.write_text(json.dumps(json.loads(config.read_text()) | real))
     spec = find_model(str(tmp_path / "copy"))
     assert spec.shift == 5 and spec.negative_prompt == find_model("wan2.1-1.3b").negative_prompt
 

@@ -1,20 +1,14 @@
 import numpy as np
 import pytest
 import torch
-from diffusers import FlowMatchEulerDiscreteScheduler, WanTransformer3DModel
+from diffusers import FlowMatchEulerDiscreteScheduler, WanImageToVideoPipeline, WanTransformer3DModel
+from PIL import Image
 
 from mutoscope import Engine, VideoRequest
 from mutoscope.pipeline.transformer import Context, Transformer
-from tests.support.checkpoints import stock_frames, tiny_pipeline
+from tests.support.checkpoints import assert_same, stock_frames, tiny_pipeline
 
 PROMPT = "  a red &amp;amp; “blue”\n ball"
-ROUNDING = 0.52
-
-
-def assert_same(ours, stock):
-    assert stock.std() > 10, "the reference is flat, so it would prove nothing"
-    assert ours.shape == stock.shape
-    assert np.abs(ours - stock).max() < ROUNDING
 
 
 @pytest.mark.parametrize(
@@ -67,3 +61,20 @@ def test_a_grid_large_enough_to_be_chunked_matches_diffusers(tiny):
     options = {"width": 384, "height": 368, "num_frames": 13, "num_inference_steps": 1, "guidance_scale": 1.0}
     video = Engine.load(folder, device="cpu").render(VideoRequest(prompt=PROMPT, seed=1, attention="dense", **options))
     assert_same(video.frames, stock_frames(pipeline, PROMPT, 1, **options))
+
+
+@pytest.mark.parametrize(("family", "count"), [("i2v", 1), ("flf2v", 2), ("i2v-a14b", 1), ("i2v-a14b", 2), ("5b", 1)])
+def test_image_to_video_matches_diffusers(tiny, tmp_path, family, count):
+    pipeline, folder = tiny(family)
+    if family == "5b":
+        pipeline = WanImageToVideoPipeline(**pipeline.components, expand_timesteps=True)
+    images = [
+        Image.fromarray(pixels) for pixels in np.random.default_rng(0).integers(0, 256, (count, 96, 144, 3), np.uint8)
+    ]
+    paths = dict(zip(("input_reference", "last_image"), (tmp_path / f"{n}.png" for n in range(count)), strict=False))
+    for image, path in zip(images, paths.values(), strict=True):
+        image.save(path)
+    options = {"width": 96, "height": 64, "num_frames": 9, "num_inference_steps": 5, "guidance_scale": 3.0}
+    video = Engine.load(folder, device="cpu").render(VideoRequest(prompt=PROMPT, seed=3, **paths, **options))
+    given = dict(zip(("image", "last_image"), images, strict=False))
+    assert_same(video.frames, stock_frames(pipeline, PROMPT, 3, **given, **options))

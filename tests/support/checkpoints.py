@@ -1,6 +1,7 @@
 """Tiny random checkpoints of each Wan layout, built and saved by diffusers."""
 
 import diffusers
+import numpy as np
 import torch
 import transformers
 
@@ -37,22 +38,36 @@ def tiny_pipeline(family, **transformer):
     torch.manual_seed(0)
     tokenizer = new_tokenizer()
     text = transformers.UMT5Config(vocab_size=len(tokenizer), d_model=16, d_kv=8, d_ff=16, num_layers=2, num_heads=2)
-    options = {}
+    options, channels = {}, {"in_channels": 36} if family in ("i2v", "flf2v", "i2v-a14b") else {}
+    if family in ("i2v", "flf2v"):
+        channels |= {"image_dim": 8, "added_kv_proj_dim": 48, "pos_embed_seq_len": 10 if family == "flf2v" else None}
+        vision = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "image_size": 16, "patch_size": 8}
+        options["image_encoder"] = transformers.CLIPVisionModel(
+            transformers.CLIPVisionConfig(num_hidden_layers=2, **vision)
+        )
+        options["image_processor"] = transformers.CLIPImageProcessorPil(size=16, crop_size=16)
     if family.endswith("a14b"):
-        options = {"transformer_2": tiny_transformer(**transformer), "boundary_ratio": 0.875}
-    pipeline = diffusers.WanPipeline(
+        options = {"transformer_2": tiny_transformer(**channels, **transformer), "boundary_ratio": 0.875}
+    pipeline = (diffusers.WanImageToVideoPipeline if channels else diffusers.WanPipeline)(
         tokenizer=tokenizer,
         text_encoder=randomised(transformers.UMT5EncoderModel(text)),
         vae=tiny_vae(residual=family == "5b"),
         scheduler=diffusers.UniPCMultistepScheduler(
             prediction_type="flow_prediction", use_flow_sigmas=True, flow_shift=3.0
         ),
-        transformer=tiny_transformer(**transformer),
+        transformer=tiny_transformer(**channels, **transformer),
         expand_timesteps=family == "5b",
         **options,
     )
     pipeline.set_progress_bar_config(disable=True)
     return pipeline
+
+
+def assert_same(ours, stock):
+    """Equal but for the rounding to whole levels."""
+    assert stock.std() > 10, "the reference is flat, so it would prove nothing"
+    assert ours.shape == stock.shape
+    assert np.abs(ours - stock).max() < 0.52
 
 
 def stock_frames(pipeline, prompt, seed, **options):

@@ -1,0 +1,89 @@
+"""Images as people have them, to upright sRGB."""
+
+import base64
+import binascii
+import io
+import warnings
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
+
+from mutoscope.errors import RequestError
+
+MAX_BYTES = 32 * 2**20
+MAX_PIXELS = 64_000_000
+# Not all that Pillow knows: some of its formats start other programs.
+_FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "GIF", "BMP", "TIFF")
+
+
+def image_bytes(source: str | Path | bytes, field: str) -> bytes:
+    """From a path, a data URL, or the bytes themselves."""
+    if isinstance(source, bytes):
+        data = source
+    elif isinstance(source, str) and source.startswith("data:"):
+        data = from_data_url(source, field)
+    elif isinstance(source, str) and source.lower().startswith(("http://", "https://")):
+        raise RequestError("URLs are not fetched; download the image first", field)
+    else:
+        try:
+            with Path(source).expanduser().open("rb") as file:
+                data = file.read(MAX_BYTES + 1)
+        except (OSError, ValueError, RuntimeError) as error:
+            raise RequestError(
+                f"cannot read {str(source)[:200]!r}: {getattr(error, 'strerror', error)}", field
+            ) from None
+    if len(data) > MAX_BYTES:
+        raise RequestError(f"the image is over the limit of {MAX_BYTES // 2**20} MiB", field)
+    return data
+
+
+def from_data_url(url: str, field: str) -> bytes:
+    header, _, payload = url.partition(",")
+    with suppress(binascii.Error, ValueError):
+        if header.endswith(";base64"):
+            return base64.b64decode(payload + "==", altchars=b"-_")
+    raise RequestError("a data URL must look like data:image/png;base64,iVBOR...", field)
+
+
+def read_image(source: str | Path | bytes, field: str) -> Image.Image:
+    """The type is told from the content. Transparency becomes white."""
+    data = image_bytes(source, field)
+    too_large = RequestError(f"the image is over the limit of {MAX_PIXELS // 10**6} megapixels", field)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            image = Image.open(io.BytesIO(data), formats=_FORMATS)
+            if image.width * image.height <= MAX_PIXELS:
+                return _to_srgb(ImageOps.exif_transpose(image))
+    except Image.DecompressionBombError:
+        pass
+    except UnidentifiedImageError:
+        raise RequestError(f"not an image in a supported format ({', '.join(_FORMATS)})", field) from None
+    except Exception as error:  # each decoder has its own ways to fail
+        raise RequestError(f"the image is damaged: {error}", field) from None
+    raise too_large
+
+
+def _to_srgb(image: Image.Image) -> Image.Image:
+    profile = image.info.get("icc_profile")
+    if image.mode.startswith("I") or image.mode == "F":  # Pillow would clip these, not scale them
+        values = np.nan_to_num(np.asarray(image, np.float32))
+        white = 65535 if image.mode != "F" or values.max() > 255 else 255 if values.max() > 1 else 1
+        image = Image.fromarray((values * (255 / white)).round().clip(0, 255).astype(np.uint8))
+    alpha = image.convert("RGBA").getchannel("A") if image.has_transparency_data else None
+    colour = image if image.mode in ("CMYK", "L", "LAB") else image.convert("RGBA" if alpha else "RGB").convert("RGB")
+    if profile:
+        with suppress(ImageCms.PyCMSError, OSError):  # a broken profile is no reason to refuse the picture
+            srgb = ImageCms.createProfile("sRGB")
+            colour = ImageCms.profileToProfile(colour, io.BytesIO(profile), srgb, outputMode="RGB") or colour
+    colour = colour.convert("RGB")
+    return Image.composite(colour, Image.new("RGB", image.size, "white"), alpha) if alpha else colour
+
+
+def crop_to_shape(image: Image.Image, width: int, height: int) -> Image.Image:
+    """The largest centred part with that aspect ratio, so that nothing is stretched."""
+    scale = min(image.width / width, image.height / height)
+    across, down = max(1, round(width * scale)), max(1, round(height * scale))
+    left, top = (image.width - across) // 2, (image.height - down) // 2
+    return image.crop((left, top, left + across, top + down))

@@ -1,0 +1,106 @@
+import io
+import struct
+import zlib
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+
+from mutoscope import RequestError
+from mutoscope.media.images import MAX_BYTES, crop_to_shape, read_image
+
+PIXELS = np.kron([[[200, 40, 40], [40, 40, 200], [90, 90, 90]]], np.ones((16, 16, 1))).astype(np.uint8)
+PICTURE = Image.fromarray(PIXELS)
+GREY = np.asarray(PICTURE.convert("L").convert("RGB"))
+
+
+def saved(image, kind, **options):
+    image.save(buffer := io.BytesIO(), kind, **options)
+    return buffer.getvalue()
+
+
+def sideways():
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    return saved(PICTURE.rotate(90, expand=True), "JPEG", exif=exif, quality=100, subsampling=0)
+
+
+def with_hole(mode):
+    image = Image.fromarray(np.dstack([PIXELS, 255 * (PIXELS[..., 0] != 90)]).astype(np.uint8))
+    return saved(image.quantize() if mode == "P" else image, "PNG")
+
+
+@pytest.mark.parametrize(
+    ("data", "want"),
+    [
+        (sideways(), PIXELS),
+        (with_hole("RGBA"), np.where(PIXELS == 90, 255, PIXELS)),
+        (with_hole("P"), np.where(PIXELS == 90, 255, PIXELS)),
+        (saved(PICTURE.quantize(), "GIF"), PIXELS),
+        (saved(PICTURE.convert("L"), "PNG"), GREY),
+        (saved(PICTURE.convert("LA"), "PNG"), GREY),
+        (saved(Image.fromarray(GREY[..., 0].astype(np.uint16) * 257), "PNG"), GREY),
+        (saved(Image.fromarray(GREY[..., 0].astype(np.float32) / 255), "TIFF"), GREY),
+        (saved(PICTURE.convert("CMYK"), "JPEG", quality=100), PIXELS),
+        (saved(PICTURE, "WEBP", lossless=True), PIXELS),
+        (saved(PICTURE, "PNG", icc_profile=b"broken"), PIXELS),
+    ],
+    ids=[
+        "exif",
+        "alpha",
+        "palette alpha",
+        "gif",
+        "grey",
+        "grey alpha",
+        "16-bit",
+        "float",
+        "cmyk",
+        "webp",
+        "bad profile",
+    ],
+)
+def test_images_as_people_have_them(tmp_path, data, want):
+    (tmp_path / "wrong.bmp").write_bytes(data)
+    assert np.abs(np.asarray(read_image(tmp_path / "wrong.bmp", "image"), int) - want).max() <= 3
+
+
+def claiming(side):
+    data = bytearray(saved(PICTURE, "PNG"))
+    data[16:24] = struct.pack(">II", side, side)
+    data[29:33] = struct.pack(">I", zlib.crc32(data[12:29]))
+    return bytes(data)
+
+
+@pytest.mark.parametrize(
+    ("source", "hint"),
+    [
+        (b"", "not an image"),
+        (b"%!PS-Adobe-3.0 EPSF-3.0", "not an image"),
+        (sideways()[:-60], "damaged"),
+        (claiming(9000), "64 megapixels"),
+        (claiming(90000), "64 megapixels"),
+        (bytes(MAX_BYTES + 1), "32 MiB"),
+        ("no/such.png", "No such file"),
+        ("https://localhost/a.png", "not fetched"),
+    ],
+    ids=range(8),
+)
+def test_a_bad_image_is_refused_with_the_cause(source, hint):
+    with pytest.raises(RequestError, match=f"last_image: .*{hint}"):
+        read_image(source, "last_image")
+
+
+@given(st.sampled_from(["PNG", "JPEG", "WEBP", "GIF", "BMP"]), st.integers(0, 10**6), st.integers(0, 255))
+def test_a_flipped_byte_gives_a_picture_or_a_refusal(kind, place, value):
+    data = bytearray(saved(PICTURE, kind))
+    data[place % len(data)] = value
+    try:
+        assert read_image(bytes(data), "image").mode == "RGB"
+    except RequestError as error:
+        assert error.param == "image"
+
+
+def test_another_shape_is_cropped_and_not_stretched():
+    assert np.array_equal(crop_to_shape(PICTURE, 64, 64), PIXELS[:, 16:32])
