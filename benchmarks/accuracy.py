@@ -64,7 +64,7 @@ def plot(curves: dict[float, Tensor], source: Source, folder: Path) -> None:
     figure.savefig(folder / "error-against-cost.png", dpi=110)
 
     q, k, v = (x[0] for x in list(activations(source, rope=True))[1])
-    keep = route(q, k, v, 0.125).keep[:6]
+    keep = route(q, k, v, source.grid, 0.125).keep[:6]
     figure = Figure((9, 6.4), layout="constrained")
     for head, (axes, kept) in enumerate(zip(figure.subplots(2, 3).flat, keep, strict=False)):
         axes.imshow(kept, cmap="Greys", interpolation="nearest")

@@ -20,13 +20,14 @@ LENGTHS = ((2, 30, 52), (4, 30, 44), (5, 32, 52), (11, 30, 52), (21, 30, 52), (2
 
 def measure(grid: Grid, args: argparse.Namespace, with_peers: bool) -> tuple[dict[str, float], dict[str, Work]]:
     qkv = peers.inputs(grid, args.heads, args.dim, default_device())
+    q, k, v = qkv
     contenders: dict[str, Work] = {
         "dense": partial(dense_attention, *qkv),
-        "cold": partial(sparse_attention, *qkv, grid, args.density),
+        "cold": partial(sparse_attention, q, k, v, grid, args.density),
         "in a run": peers.in_a_run(qkv, grid, args.density),
     }
     if with_peers:
-        contenders["tile formula"] = partial(sparse_attention, *qkv, grid, args.density, method="tiles")
+        contenders["tile formula"] = partial(sparse_attention, q, k, v, grid, args.density, method="tiles")
         contenders["FlexAttention"] = peers.flex(qkv, args.density)
     for name in contenders.keys() - {"dense"} if qkv.is_cpu else contenders:
         contenders[name]()

@@ -76,24 +76,24 @@ def race(grid: Grid, heads: int, passed: Mapping[str, Kernels], device: torch.de
             "xformers": partial(_xformers, qkv),
         }
     )
-    layout = cluster_layout(q, k)
+    layout = cluster_layout(q, k, grid)
     blocks = pack(q, k, v, layout)
     masses = first.log_masses(blocks)
-    plan = anchored_plan(blocks, masses, select(blocks, expected_errors(blocks, masses), DENSITY), first)
+    plan = anchored_plan(blocks, masses, select(blocks, expected_errors(blocks, masses, first), DENSITY), first)
     share = float(computed_share(blocks, plan.keep).mean())
     sweep = {f"kernel, {name}": partial(kernels.attend, blocks, plan) for name, kernels in passed.items()}
     swept = interleaved(sweep, rounds, device)
     best = passed[min(swept, key=swept.__getitem__).removeprefix("kernel, ")]
 
     whole: dict[str, Work] = {
-        "whole, cold": lambda: route(q, k, v, DENSITY, best).attend(),
+        "whole, cold": lambda: route(q, k, v, grid, DENSITY, best).attend(),
         "whole, in a run": peers.in_a_run(qkv, grid, DENSITY, best),
     }
     stages: dict[str, Work] = {
-        "  ordering": partial(cluster_layout, q, k),
+        "  ordering": partial(cluster_layout, q, k, grid),
         "  packing": partial(pack, q, k, v, layout),
         "  block masses": partial(best.log_masses, blocks),
-        "  selection": lambda: select(blocks, expected_errors(blocks, masses), DENSITY),
+        "  selection": lambda: select(blocks, expected_errors(blocks, masses, best), DENSITY),
         "  anchoring": partial(anchored_plan, blocks, masses, plan.keep, best),
     }
     sparse_peers = available({"FlexAttention": partial(peers.flex, qkv, DENSITY)} if flex else {})

@@ -1,6 +1,7 @@
 """Tokens laid out in equal blocks, and the plan that a kernel carries out on them."""
 
 import functools
+from collections.abc import Hashable
 from typing import NamedTuple, Protocol
 
 import torch
@@ -57,11 +58,15 @@ class Plan(NamedTuple):
     offset: Tensor  # [heads, query blocks, dim]
 
 
-class Kernels(Protocol):
-    """The three passes over the keys. `_reference`, `_cpu` and `_triton` each provide them."""
+class Kernels(Hashable, Protocol):
+    """The four passes over the tokens. `_reference`, `_cpu` and `_triton` each provide them."""
 
     def log_masses(self, blocks: Blocks) -> Tensor:
         """[heads, i, j]: log of the sum of exp(q_mean_i.k_u) over the tokens u of block j."""
+        ...
+
+    def shares(self, blocks: Blocks, bias: Tensor) -> Tensor:
+        """[heads, i, j]: the mean, over the queries q of block i, of the softmax over j of q.k_mean_j + bias_ij."""
         ...
 
     def weighted_values(self, blocks: Blocks, shift: Tensor) -> Tensor:

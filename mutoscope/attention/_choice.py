@@ -28,18 +28,20 @@ def error_limit(dtype: torch.dtype) -> float:
 def kernel_error(
     kernels: Kernels, device: torch.device, dtype: torch.dtype, dim: int = 128, tokens: int = 630
 ) -> float:
-    """The relative distance from the reference, through all three passes, with uneven budgets and a ragged block."""
+    """The relative distance from the reference, through all four passes, with uneven budgets and a ragged block."""
     generator = torch.Generator().manual_seed(0)
     q, k, v = working(torch.randn(3, tokens, 2, dim, generator=generator).to(device, dtype))
     order = torch.randperm(tokens, generator=generator).to(device)[None]
     blocks = pack(2 * q, k, v, packed_layout(order, order.flip(1), 64))
-    exact = Blocks(*(x.double() for x in blocks[:6]), *blocks[6:])  # type: ignore[call-arg]
-    keep = select(exact, expected_errors(exact, _reference.log_masses(exact)), 0.3)
-    got, want = (
-        these.attend(on, anchored_plan(on, these.log_masses(on), keep, these))
-        for these, on in ((kernels, blocks), (_reference, exact))
-    )
-    return float((got - want).norm() / want.norm())
+    exact = Blocks._make([*(x.double() for x in blocks[:6]), *blocks[6:]])
+    keep = select(exact, expected_errors(exact, _reference.log_masses(exact), _reference), 0.3)
+
+    def results(these: Kernels, on: Blocks) -> tuple[torch.Tensor, torch.Tensor]:
+        masses = these.log_masses(on)
+        return these.attend(on, anchored_plan(on, masses, keep, these)), these.shares(on, masses)
+
+    pairs = zip(results(kernels, blocks), results(_reference, exact), strict=True)
+    return float(torch.stack([(got - want).norm() / want.norm() for got, want in pairs]).max())
 
 
 def checked_kernels(device: torch.device, dtype: torch.dtype, dim: int) -> Kernels | None:

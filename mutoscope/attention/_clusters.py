@@ -6,9 +6,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from mutoscope.attention._blocks import Layout, packed_layout, wide
+from mutoscope.attention._blocks import Layout, packed_layout, tile_layout, wide
+from mutoscope.attention._seam import Grid
 
-_RANK = 32  # dimensions that the splits look at
+_RANK = 29  # dimensions that the splits look at, beside the three of position
+_NEARNESS = 0.4  # how far position spreads within a tile, as a share of how far content does
 _SAMPLE = 4096  # tokens that a covariance is estimated from
 
 
@@ -17,13 +19,13 @@ def block_size(tokens: int) -> int:
     return 64 if tokens >= 4096 else 32 if tokens >= 1024 else 16
 
 
-def cluster_layout(q: Tensor, k: Tensor) -> Layout:
-    """Balanced clusters of q and k [tokens, heads, dim], each by how it acts on the other."""
+def cluster_layout(q: Tensor, k: Tensor, grid: Grid) -> Layout:
+    """Balanced clusters of q and k [tokens, heads, dim], each by where it lies and how it acts on the other."""
     block = block_size(len(q))
     # A CPU is quickest while one head's features stay in cache; a GPU wants few, large launches.
     step = 1 if q.is_cpu and len(q) >= 4096 else q.shape[1]
     orders = [
-        _bisect(_responses(q[:, h : h + step], k[:, h : h + step]), block).unflatten(0, (2, -1))
+        _bisect(_placed(_responses(q[:, h : h + step], k[:, h : h + step]), grid), block).unflatten(0, (2, -1))
         for h in range(0, q.shape[1], step)
     ]
     queries, keys = torch.cat(orders, 1)
@@ -43,6 +45,17 @@ def _responses(q: Tensor, k: Tensor) -> Tensor:
     )
 
 
+def _placed(points: Tensor, grid: Grid) -> Tensor:
+    """Add position. In a head that looks at neighbours, it holds what the leading dimensions miss."""
+    tiles = tile_layout(grid, points.device).keys[0]
+    whole = tiles[: max(1, len(tiles) - 1) : len(tiles) * 64 // _SAMPLE | 1]
+    spread = points[:, whole].var(2).sum(2).mean(1).sqrt()
+    axes = torch.meshgrid(*(torch.arange(n, device=points.device, dtype=points.dtype) for n in grid), indexing="ij")
+    tile_spread = 3.75**0.5  # of the positions in a 4x4x4 tile
+    places = torch.stack(axes, 3).view(-1, 3) * (_NEARNESS / tile_spread * spread[:, None, None])
+    return torch.cat([points, places], 2)
+
+
 def _unit_trace(matrix: Tensor) -> Tensor:
     return matrix / matrix.diagonal(dim1=-2, dim2=-1).sum(-1)[..., None, None].clamp(min=1e-30)
 
@@ -56,7 +69,7 @@ def _leading_subspace(covariance: Tensor) -> Tensor:
     """Subspace iteration with Cholesky QR: torch's eigensolvers wait for the host."""
     dim = covariance.shape[-1]
     basis = torch.eye(dim, dtype=covariance.dtype, device=covariance.device).expand_as(covariance)
-    if dim <= _RANK:
+    if dim <= _RANK + 3:
         return basis
     basis = basis[..., :: dim // _RANK][..., :_RANK]
     for _ in range(4):

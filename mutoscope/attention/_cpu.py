@@ -42,6 +42,18 @@ def log_masses(blocks: Blocks) -> Tensor:
     return out
 
 
+def shares(blocks: Blocks, bias: Tensor) -> Tensor:
+    heads, count, block, _ = blocks.q.shape
+    out, step = torch.empty_like(bias), max(1, _CHUNK // (count * block))
+    weights = (blocks.real.to(bias.dtype) / blocks.sizes[:, None])[:, None]
+    for head in range(heads):
+        means = blocks.k_mean[head] * blocks.scale
+        for part in (slice(start, start + step) for start in range(0, count, step)):
+            logits = _linear(blocks.q[head, part].flatten(0, 1), means).view(-1, block, count)
+            out[head, part] = (weights[part] @ logits.add_(bias[head, part, None]).softmax(2))[:, 0]
+    return out
+
+
 def weighted_values(blocks: Blocks, shift: Tensor) -> Tensor:
     out = torch.zeros_like(blocks.v_mean)
     # exp is several times slower where it underflows, so skipped blocks are zeroed after it.

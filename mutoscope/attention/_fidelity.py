@@ -45,7 +45,7 @@ class Fidelity:
         calls = sum(self._calls.values())
         if not calls:
             return None
-        density, error = (sum(self._sums.values()) / calls).tolist()
+        density, error = (torch.stack(list(self._sums.values())).sum(0) / calls).tolist()
         by_layer = {layer: float(sums[1]) / self._calls[layer] for layer, sums in self._sums.items()}
         worst = max(by_layer, key=by_layer.__getitem__)
         return {

@@ -38,13 +38,15 @@ def _slope(blocks: Blocks) -> Tensor:
     return wide(residual.mT @ values) / blocks.tokens
 
 
-def expected_errors(blocks: Blocks, log_masses: Tensor) -> Tensor:
+def expected_errors(blocks: Blocks, log_masses: Tensor, kernels: Kernels) -> Tensor:
     """[heads, i, j]: the squared error of estimating a pair of blocks, relative to the head's output.
 
     It is the pair's share of the attention, times the spread of the logits that the estimate leaves out,
     times the distance of the block's values from the output.
     """
-    share, v_mean = log_masses.softmax(2), wide(blocks.v_mean)
+    # Row by row: a block that only a few of the queries look at is invisible to their mean.
+    share = kernels.shares(blocks, log_masses - wide(blocks.q_mean) * blocks.scale @ wide(blocks.k_mean).mT)
+    v_mean = wide(blocks.v_mean)
     output = share @ v_mean
     dq, dk, dv = (
         _residuals(blocks, x, mean)

@@ -52,8 +52,8 @@ class SparsePolicy:
     def _sparse(self, q: Tensor, k: Tensor, v: Tensor, site: Site, item: int) -> Tensor:
         key = (site.branch, site.layer, item)
         if key not in self._layouts:
-            self._layouts[key] = site.step, cluster_layout(q, k)
-        routed = route(q, k, v, self._density, self._kernels, self._layouts[key][1])
+            self._layouts[key] = site.step, cluster_layout(q, k, site.grid)
+        routed = route(q, k, v, site.grid, self._density, self._kernels, self._layouts[key][1])
         out = routed.attend()
         if self._tolerance is not None:
             _meet(self._tolerance, routed, out, Probe(q, k, v, f"steer {site.step} {site.layer}", 2 * PROBE_ROWS))

@@ -16,6 +16,11 @@ def log_masses(blocks: Blocks) -> Tensor:
     return _logits(blocks, blocks.q_mean).logsumexp(3)
 
 
+def shares(blocks: Blocks, bias: Tensor) -> Tensor:
+    logits = torch.einsum("hiud,hjd->hiuj", wide(blocks.q) * blocks.scale, wide(blocks.k_mean)) + bias[:, :, None]
+    return (logits.softmax(3) * blocks.real[:, :, None]).sum(2) / blocks.sizes[:, None]
+
+
 def weighted_values(blocks: Blocks, shift: Tensor) -> Tensor:
     weights = (_logits(blocks, blocks.q_mean) + shift[..., None]).exp()
     return torch.einsum("hiju,hjud->hid", weights, wide(blocks.v))

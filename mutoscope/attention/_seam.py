@@ -18,7 +18,7 @@ class Site(NamedTuple):
     gate: Tensor | None = None  # shaped like q, from a checkpoint that was trained with VSA
 
 
-class Attention(Protocol):
+class Attention(Hashable, Protocol):
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, site: Site) -> Tensor:
         """All tensors are [batch, tokens, heads, dim] in raster order, with q and k already rotated."""
         ...

@@ -35,7 +35,7 @@ class Routed:
     def __init__(self, blocks: Blocks, density: float, kernels: Kernels) -> None:
         self.blocks, self._kernels = blocks, kernels
         self._log_masses = kernels.log_masses(blocks)
-        self.errors = expected_errors(blocks, self._log_masses)
+        self.errors = expected_errors(blocks, self._log_masses, kernels)
         self.keep = select(blocks, self.errors, density)
 
     def attend(self, heads: Tensor | None = None) -> Tensor:
@@ -46,9 +46,15 @@ class Routed:
 
 
 def route(
-    q: Tensor, k: Tensor, v: Tensor, density: float, kernels: Kernels | None = None, layout: Layout | None = None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    grid: Grid,
+    density: float,
+    kernels: Kernels | None = None,
+    layout: Layout | None = None,
 ) -> Routed:
-    return Routed(pack(q, k, v, layout or cluster_layout(q, k)), density, kernels or kernels_for(q.device))
+    return Routed(pack(q, k, v, layout or cluster_layout(q, k, grid)), density, kernels or kernels_for(q.device))
 
 
 @torch.no_grad()
@@ -72,13 +78,13 @@ def sparse_attention(
         raise ValueError(f"method must be 'anchored' or 'tiles', not {method!r}")
     if density == 1 or not q.numel():
         return dense_attention(q, k, v)
-    outputs = []
+    outputs, grid = [], (int(grid[0]), int(grid[1]), int(grid[2]))
     with torch.autocast(q.device.type, enabled=False):
         for one_q, one_k, one_v in zip(working(q), working(k), working(v), strict=True):
             if method == "anchored":
-                outputs.append(route(one_q, one_k, one_v, density).attend())
+                outputs.append(route(one_q, one_k, one_v, grid, density).attend())
             else:
-                blocks = pack(one_q, one_k, one_v, tile_layout(tuple(grid), q.device))
+                blocks = pack(one_q, one_k, one_v, tile_layout(grid, q.device))
                 outputs.append(kernels_for(q.device).attend(blocks, formula_plan(blocks, density)))
     return stack(outputs).to(q.dtype)
 

@@ -32,6 +32,17 @@ class Triton:
         self._anchors(blocks, table, table, values=False)
         return table.mT.contiguous()
 
+    def shares(self, blocks: Blocks, bias: Tensor) -> Tensor:
+        heads, count, block, _ = blocks.q.shape
+        spare, bias = -count % block, bias.contiguous()
+        out = torch.empty_like(bias)
+        with torch.cuda.device_of(out):
+            kernels.shares[count, heads](
+                self._matrix(blocks.q, block), self._matrix(blocks.k_mean, block, spare), blocks.sizes, bias, out,
+                blocks.scale, count, count + spare, **self._options(blocks),
+            )  # fmt: skip
+        return out
+
     def weighted_values(self, blocks: Blocks, shift: Tensor) -> Tensor:
         heads, count, _, dim = blocks.k.shape
         sums = shift.new_empty(heads, triton.cdiv(count, SPAN), count, _width(dim))

@@ -30,6 +30,13 @@ def _absorb(logits, values, peak, total, acc):
 
 
 @triton.jit
+def _biased(q, k, Bias, j, blocks, scale):
+    """Logits with the means of key blocks j."""
+    bias = tl.load(Bias + j, j < blocks, NEVER)
+    return tl.dot(q, k.T, input_precision="ieee") * (scale * LOG2E) + (bias * LOG2E)[None, :]
+
+
+@triton.jit
 def attend(
     Q, K, V, KMean, VMean, QRows, Sizes, Rows, Kept, Counts, Bias, Slope, Offset, Schedule, Out,
     scale, heads, blocks, means,
@@ -49,8 +56,7 @@ def attend(
     for start in range(0, means, BLOCK):
         k = _tile(KMean, head * means + start, BLOCK, DIM, DESCRIPTORS)
         v = _tile(VMean, head * means + start, BLOCK, DIM, DESCRIPTORS)
-        bias = tl.load(Bias + index * blocks + start + slots, start + slots < blocks, NEVER)
-        logits = tl.dot(q, k.T, input_precision="ieee") * (scale * LOG2E) + (bias * LOG2E)[None, :]
+        logits = _biased(q, k, Bias + index * blocks, start + slots, blocks, scale)
         peak, total, acc = _absorb(logits, v, peak, total, acc)
 
     # The linear term joins here, where `total` is the estimate's weight; later decays rescale it with the rest.
@@ -106,3 +112,30 @@ def anchors(
     if VALUES:
         first = (head * tl.num_programs(1) + span) * blocks
         tl.store(Out + (first + i[:, None]) * DIM + dims[None, :], acc, inside[:, None])
+
+
+@triton.jit
+def shares(
+    Q, KMean, Sizes, Bias, Out,
+    scale, blocks, means,
+    BLOCK: tl.constexpr, DIM: tl.constexpr, DESCRIPTORS: tl.constexpr,
+):  # fmt: skip
+    """One query block against every mean key, twice: for each row's total, then for the mean of the rows."""
+    head, i = tl.program_id(1).to(tl.int64), tl.program_id(0)
+    index, slots = head * blocks + i, tl.arange(0, BLOCK)
+    q = _tile(Q, index * BLOCK, BLOCK, DIM, DESCRIPTORS)
+    peak = tl.full([BLOCK], -1e30, tl.float32)
+    total = tl.zeros([BLOCK], tl.float32)
+    for start in range(0, means, BLOCK):
+        k = _tile(KMean, head * means + start, BLOCK, DIM, DESCRIPTORS)
+        logits = _biased(q, k, Bias + index * blocks, start + slots, blocks, scale)
+        new_peak = tl.maximum(peak, tl.max(logits, 1))
+        total = total * tl.exp2(peak - new_peak) + tl.sum(tl.exp2(logits - new_peak[:, None]), 1)
+        peak = new_peak
+    size = tl.load(Sizes + i)
+    weight = tl.where(slots < size, 1.0 / (total * size), 0.0)
+    for start in range(0, means, BLOCK):
+        k = _tile(KMean, head * means + start, BLOCK, DIM, DESCRIPTORS)
+        logits = _biased(q, k, Bias + index * blocks, start + slots, blocks, scale)
+        mean = tl.sum(tl.exp2(logits - peak[:, None]) * weight[:, None], 0)
+        tl.store(Out + index * blocks + start + slots, mean, start + slots < blocks)

@@ -31,7 +31,7 @@ def test_random_shapes_and_uneven_budgets(kernels, seed):
     tokens, heads, dim = rng.randint(1, 120), rng.randint(1, 2), rng.choice([6, 24, 32])
     dtype = (torch.float32, torch.float16)[seed % 2]  # the interpreter's bf16 products are wrong
     q, k, v = torch.randn(3, tokens, heads, dim, generator=torch.Generator().manual_seed(seed)).to(dtype)
-    tuned, plain = (route(2 * q, k, v, 0.3, these) for these in (kernels, _reference))
+    tuned, plain = (route(2 * q, k, v, (1, 1, tokens), 0.3, these) for these in (kernels, _reference))
     plain.keep[0, 0], plain.keep[-1, -1] = False, True
     tuned.keep = plain.keep
     got, want = tuned.attend().float(), plain.attend().float()
@@ -40,7 +40,8 @@ def test_random_shapes_and_uneven_budgets(kernels, seed):
 
 def test_more_blocks_than_one_tile_or_span_holds():
     q, k, v = torch.randn(3, 16 * 35 + 3, 1, 16, generator=torch.Generator().manual_seed(0))
-    tuned, plain = (route(q, k, v, 0.03, these) for these in (Triton(), _reference))
+    tuned, plain = (route(q, k, v, (1, 1, len(q)), 0.03, these) for these in (Triton(), _reference))
+    torch.testing.assert_close(tuned.errors, plain.errors, atol=0, rtol=1e-3)
     tuned.keep = plain.keep
     torch.testing.assert_close(tuned.attend(), plain.attend(), atol=1e-5, rtol=0)
 

@@ -56,11 +56,11 @@ def test_it_beats_the_formula_on_heads_like_wans(model):
         shares = torch.tensor([float(row["Sparsity"]) for row in csv.DictReader(file)])
     q, k, v = heads(shares.quantile((torch.arange(10) + 0.5) / 10))
     ours, formula = (errors(sparse_attention(q, k, v, GRID, method=m), q, k, v) for m in ("anchored", "tiles"))
-    assert ours.mean() < 0.55 * formula.mean()
+    assert ours.mean() < 0.6 * formula.mean() and (ours < formula).all()
 
 
 def test_the_reported_density_is_what_the_kernel_multiplied(mixed, monkeypatch):
-    routed = route(*mixed[:, 0], 0.125)
+    routed = route(*mixed[:, 0], GRID, 0.125)
     blocks, linear, pairs = routed.blocks, _cpu._linear, []
 
     def counting(x, weight, bias=None):

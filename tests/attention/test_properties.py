@@ -29,7 +29,8 @@ def inputs(draw, dtype=torch.float64):
 @given(inputs(), DENSITIES, st.sampled_from([1, 30]))
 def test_the_cpu_kernels_match_the_reference(case, density, sharpness):
     q, k, v = (x[0] for x in case[:3])
-    tuned, plain = (route(sharpness * q, k, v, density, kernels) for kernels in (_cpu, _reference))
+    tuned, plain = (route(sharpness * q, k, v, case[3], density, kernels) for kernels in (_cpu, _reference))
+    torch.testing.assert_close(tuned.errors, plain.errors)
     tuned.keep = plain.keep
     torch.testing.assert_close(tuned.attend(), plain.attend())
 
@@ -40,8 +41,8 @@ def test_the_fp32_fast_path_matches_the_reference():
 
 @given(inputs())
 def test_with_every_block_kept_the_kernel_is_dense(case):
-    q, k, v, _ = case
-    torch.testing.assert_close(route(q[0], k[0], v[0], 1).attend(), dense_attention(q, k, v)[0])
+    q, k, v, grid = case
+    torch.testing.assert_close(route(q[0], k[0], v[0], grid, 1).attend(), dense_attention(q, k, v)[0])
 
 
 @given(inputs(torch.float32), DENSITIES, METHODS)
@@ -71,7 +72,11 @@ def test_keys_constant_within_blocks_give_dense(grid, method):
 @given(inputs(torch.float32))
 def test_layouts_hold_every_token_once(case):
     q, k, _, grid = case
-    for layout in (tile_layout(grid, CPU), cluster_layout(q[0], k[0]), cluster_layout(q[0] * 0, k[0] * math.nan)):
+    for layout in (
+        tile_layout(grid, CPU),
+        cluster_layout(q[0], k[0], grid),
+        cluster_layout(q[0] * 0, k[0] * math.nan, grid),
+    ):
         for order in (*layout.queries, *layout.keys):
             assert sorted(order.flatten()[: q.shape[1]].tolist()) == list(range(q.shape[1]))
 
@@ -111,6 +116,9 @@ def test_planning_never_reads_a_value():
         def log_masses(self, blocks):
             return blocks.q_mean.new_empty(12, 512, 512, dtype=torch.float32)
 
+        def shares(self, blocks, bias):
+            return bias
+
         def weighted_values(self, blocks, shift):
             return blocks.v_mean.float()
 
@@ -118,12 +126,13 @@ def test_planning_never_reads_a_value():
             return plan
 
     q = torch.empty(32760, 12, 128, device="meta", dtype=torch.bfloat16)
-    assert route(q, q, q, 0.125, Shapes()).attend().keep.shape == (12, 512, 512)
+    assert route(q, q, q, (21, 30, 52), 0.125, Shapes()).attend().keep.shape == (12, 512, 512)
 
 
 def test_a_wrong_or_crashing_kernel_is_turned_down(caplog):
     class Wrong:
         log_masses, weighted_values = staticmethod(_cpu.log_masses), staticmethod(_cpu.weighted_values)
+        shares = staticmethod(_cpu.shares)
 
         def attend(self, blocks, plan):
             return _cpu.attend(blocks, plan._replace(offset=0 * plan.offset))

@@ -46,12 +46,12 @@ def test_the_kernels_compile_to_tensor_cores_without_spills(target, monkeypatch,
     from mutoscope.attention import _triton, _triton_kernels
 
     compiled = []
-    for name in ("attend", "anchors"):
+    for name in ("attend", "anchors", "shares"):
         monkeypatch.setattr(_triton_kernels, name, Compiling(getattr(_triton_kernels, name), target, compiled))
     q = torch.randn(4100, 2, 128).bfloat16()
-    route(q, q, q, 0.125, _triton.Triton.pinned(divmod(target, 10))).attend()
+    route(q, q, q, (4, 25, 41), 0.125, _triton.Triton.pinned(divmod(target, 10))).attend()
 
-    assert len(compiled) == 3
+    assert len(compiled) == 4
     for kernel in compiled:
         assert re.search(r"wgmma\.mma_async.*bf16" if target == 90 else r"mma\.sync.*bf16", kernel.asm["ptx"])
         assert ("cp.async.bulk.tensor" in kernel.asm["ptx"]) == (target == 90)
