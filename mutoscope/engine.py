@@ -5,6 +5,7 @@ import time
 import weakref
 from collections import defaultdict
 from collections.abc import Generator
+from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
@@ -12,17 +13,22 @@ import torch
 
 from mutoscope.errors import ModelError, RenderError
 from mutoscope.events import Done, Event, Frames, Progress
+from mutoscope.extend.causal import Live
+from mutoscope.extend.chain import Chain
+from mutoscope.extend.run import Enough, Run
+from mutoscope.media.files import stamp
 from mutoscope.media.video import Video, collect
 from mutoscope.models.lookup import default_model, find_model
 from mutoscope.models.loras import find_lora
 from mutoscope.models.resolve import resolve
-from mutoscope.pipeline.clip import Clip, Renderer
 from mutoscope.pipeline.loading import load_parts
 from mutoscope.pipeline.lora import adapted
 from mutoscope.pipeline.lora_files import read_lora
 from mutoscope.pipeline.parts import Options, Parts, pick_device, pick_dtype
 from mutoscope.pipeline.residency import out_of_memory
 from mutoscope.request import ResolvedRequest, VideoRequest
+
+_PLAIN = Run()
 
 
 class Engine:
@@ -72,11 +78,11 @@ class Engine:
         resolved = resolve(self._parts.spec, request)
         return collect(self._start(resolved), resolved)
 
-    def _start(self, request: ResolvedRequest) -> Generator[Event, None, None]:
+    def _start(self, request: ResolvedRequest, run: Run = _PLAIN) -> Generator[Event, None, None]:
         # An abandoned render still has its LoRAs on the model.
         if self._running and (earlier := self._running()):
             earlier.close()
-        events = self._surviving(self._events(request))
+        events = self._surviving(self._events(request, run))
         self._running = weakref.ref(events)
         return events
 
@@ -93,32 +99,32 @@ class Engine:
         raise RenderError(f"out of memory. Ask for a smaller size or fewer frames{advice}", "out_of_memory")
 
     @torch.no_grad()
-    def _events(self, request: ResolvedRequest) -> Generator[Event, None, None]:
-        parts = self._parts
+    def _events(self, request: ResolvedRequest, run: Run) -> Generator[Event, None, None]:
+        parts, causal = self._parts, self._parts.spec.causal
         timings: dict[str, float] = defaultdict(float)
         stage, count, resumed = "encoding", 0, time.perf_counter()
-        loras = [(lora, read_lora(find_lora(lora.name, self._lora_dir, paths=True))) for lora in request.lora]
-        with adapted(parts.experts, parts.loras + loras, parts.device, parts.dtype) as lora_report:
-            renderer = Renderer(parts, request)
-            stills = (renderer.still("input_reference"), renderer.still("last_image"))
-            for item in renderer.render(Clip(request.prompt, request.seed, request.num_frames, *stills)):
-                if isinstance(item, Progress):
-                    event: Event = item
-                else:
-                    event = Frames((renderer.canvas.crop(item) * 255).round().byte().contiguous().cpu().numpy(), count)
-                    count += len(item)
+        files = [find_lora(lora.name, self._lora_dir, paths=True) for lora in request.lora]
+        loras = parts.loras + list(zip(request.lora, map(read_lora, files), strict=True))
+        source = Live(parts, causal, request, run) if causal else Chain(parts, request, run, stamp(files))
+        with adapted(parts.experts, loras, parts.device, parts.dtype) as lora_report, suppress(Enough):
+            for item in source.render():
                 timings[stage] += time.perf_counter() - resumed  # the consumer's time is not ours
-                stage = item.stage if isinstance(item, Progress) else stage
-                yield event
+                if isinstance(item, Progress):
+                    stage = item.stage
+                    yield item
+                else:
+                    count += len(item)
+                    yield Frames(item, count - len(item))
                 resumed = time.perf_counter()
         yield Done(
             {
                 "settings": request._settings(),
+                "frames": count,
                 "device": str(parts.device),
                 "dtype": str(parts.dtype).removeprefix("torch."),
                 "offload": parts.residency.offload,
                 "timings": {**timings, "total": sum(timings.values())},
                 "lora": lora_report,
-                **renderer.report(),
+                **source.report(),
             }
         )

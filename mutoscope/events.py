@@ -1,5 +1,6 @@
 """What `Engine.generate` yields."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Pixels = NDArray[np.uint8]
+Sketching = Callable[[Callable[[], Pixels]], None]  # is offered, at each step, a way to draw a rough preview
 
 
 @dataclass(frozen=True)

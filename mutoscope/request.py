@@ -85,6 +85,7 @@ class VideoRequest(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
     prompt: Prompt
+    prompts: Annotated[list[Prompt], BeforeValidator(_listed)] = Field([], max_length=1000)  # of later clips
     negative_prompt: Text | None = None
     model: Text | None = None
     size: Annotated[str, AfterValidator(_size)] | None = None
@@ -106,6 +107,7 @@ class VideoRequest(BaseModel):
     attention: Literal["auto", "dense", "sparse"] = "auto"
     density: Number | None = Field(None, gt=0, le=1)
     attention_tolerance: Number | None = Field(None, gt=0, le=1)
+    drift_correction: Number = Field(1.0, ge=0, le=1)
     priority: Whole = Field(0, ge=-1000, le=1000)
 
     @model_validator(mode="before")
@@ -117,7 +119,10 @@ class VideoRequest(BaseModel):
             if name not in cls.model_fields:
                 shown = str(name)[:60].encode(errors="replace").decode()
                 raise RequestError(f"unknown field; did you mean {nearest_field(shown)!r}?", shown)
-        return {name: value for name, value in fields.items() if value is not None}
+        given = {name: value for name, value in fields.items() if value is not None}
+        if "prompt" not in given and (prompts := _listed(given.get("prompts", []))):
+            given["prompt"], *given["prompts"] = prompts
+        return given
 
     @model_validator(mode="after")
     def _one_size(self) -> Self:
@@ -156,6 +161,11 @@ class ResolvedRequest(VideoRequest):
             data = source.encode(errors="replace") if isinstance(source, str) and source.startswith("data:") else source
             settings[field] = f"sha256:{hashlib.sha256(data).hexdigest()}" if isinstance(data, bytes) else str(data)
         return settings
+
+
+def rough_work(settings: Mapping[str, Any]) -> float:
+    """What a resolved request's time goes with, for estimates."""
+    return settings["num_inference_steps"] * settings["num_frames"] * settings["width"] * settings["height"]
 
 
 _OTHER_NAMES = {

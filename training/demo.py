@@ -34,7 +34,7 @@ def main() -> None:
     parser.add_argument("--work", type=Path, default=Path("runs"), help="folder for resumable checkpoints")
     parser.add_argument("--out", type=Path, default=Path("runs/demo"))
     parser.add_argument("--vae-steps", type=int, default=6000)
-    parser.add_argument("--steps", type=int, default=12000)
+    parser.add_argument("--steps", type=int, default=9000)
     args = parser.parse_args()
     args.work.mkdir(parents=True, exist_ok=True)
     torch.set_flush_denormal(True)

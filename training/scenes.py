@@ -43,12 +43,17 @@ SCENES = [Scene(*parts) for parts in itertools.product(COLOURS, SHAPES, DIRECTIO
 def draw(scene: Scene, start: Tensor, palette: Tensor, frames: int = FRAMES, size: int = SIZE) -> Tensor:
     """The antialiased clip, [3, frames, size, size] in -1..1. `start` is the first frame's (x, y)."""
     centre = start + SPEED * torch.arange(frames)[:, None] * torch.tensor(DIRECTIONS[scene.direction])
+    return paint(scene.shape, centre, palette, size)
+
+
+def paint(shape: str, centre: Tensor, palette: Tensor, size: int = SIZE) -> Tensor:
+    """The object at `centre` [frames, 2]."""
     offset = (torch.arange(size) + 0.5 - centre[..., None] + SIZE / 2) % SIZE - SIZE / 2
     dx, dy = offset[:, 0, None, :].abs(), offset[:, 1, :, None].abs()
-    distance = torch.hypot(dx, dy) if scene.shape == "ball" else torch.maximum(dx, dy) + 1
+    distance = torch.hypot(dx, dy) if shape == "ball" else torch.maximum(dx, dy) + 1
     cover = (RADIUS + 0.5 - distance).clamp(0, 1)
-    paint, ground = palette[:, :, None, None, None]
-    return torch.lerp(ground, paint, cover) * 2 - 1
+    colour, ground = palette[:, :, None, None, None]
+    return torch.lerp(ground, colour, cover) * 2 - 1
 
 
 def retoned(palette: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """The demo's VAE: Wan 2.2's residual layout, with strides of 4 in time and 8 in space."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from diffusers.models.autoencoders import autoencoder_kl_wan as wan
@@ -47,7 +47,7 @@ def _start_near_linear(vae: Any) -> None:
     for name, conv in vae.named_modules():
         if isinstance(conv, nn.Conv2d | nn.Conv3d):
             conv.weight.zero_()
-            conv.bias.zero_()
+            nn.init.zeros_(cast(Tensor, conv.bias))
             if not name.endswith(("conv2", "proj")):
                 rows, columns = conv.weight.shape[-2:]
                 present = conv.weight[:, :, -1] if conv.weight.ndim == 5 else conv.weight

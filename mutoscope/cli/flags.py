@@ -9,11 +9,14 @@ from typing import Annotated, Any
 import typer
 
 Output = Annotated[Path, typer.Option("--output", "-o", help="The MP4 to write.")]
+Report = Annotated[Path | None, typer.Option(help="Also write the report, as JSON.")]
+Plot = Annotated[Path | None, typer.Option(help="Also plot each clip's drift, as PNG, SVG or PDF.")]
 Flags = dict[str, tuple[Any, str, str]]  # field: type, flag, help
 
 MODEL: Flags = {"model": (str, "--model", "Alias, hub id or folder. See `mutoscope models`.")}
 REQUEST: Flags = {
     **MODEL,
+    "prompts": (list[str], "--then", "The next clip's prompt. Repeats; the last one carries on."),
     "negative_prompt": (str, "--negative-prompt", "What to steer away from."),
     "size": (str, "--size", "WIDTHxHEIGHT, both even."),
     "seconds": (float, "--seconds", "Length in seconds."),
@@ -32,6 +35,7 @@ REQUEST: Flags = {
     "attention": (str, "--attention", "auto, dense or sparse."),
     "density": (float, "--density", "Share of query-key pairs computed exactly. Default 0.125."),
     "attention_tolerance": (float, "--attention-tolerance", "Give more budget to heads whose error is above this."),
+    "drift_correction": (float, "--drift-correction", "From 0 (off) to 1, the default."),
 }
 LORA_DIR: Flags = {"lora_dir": (Path, "--lora-dir", "A folder of LoRAs that requests may name.")}
 LOADING: Flags = {
@@ -43,6 +47,7 @@ LOADING: Flags = {
     "dense_backend": (str, "--dense-backend", "auto, flash, cudnn, efficient, math or xformers."),
     **LORA_DIR,
 }
+DEVICES: Flags = {"devices": (str, "--devices", "Such as cuda:0,cuda:1 or cpu,cpu. Default every GPU.")}
 ENGINE: Flags = {"device": (str, "--device", "cpu, cuda or cuda:N."), **LOADING}
 
 

@@ -12,9 +12,9 @@ def models(as_json: Annotated[bool, typer.Option("--json", help="One JSON object
     for spec in MODELS.values():
         summary = spec.summary()
         if as_json:
-            print(json.dumps({"id": spec.name, "source": spec.source, **summary}))
+            print(json.dumps({"id": spec.name, "source": spec.origin, **summary}))
         defaults = (str(summary["defaults"][key]) for key in ("size", "num_frames", "fps", "num_inference_steps"))
-        rows.append((spec.name, ", ".join(summary["tasks"]), *defaults, spec.source))  # type: ignore[arg-type]
+        rows.append((spec.name, ", ".join(summary["tasks"]), *defaults, spec.origin))  # type: ignore[arg-type]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in [] if as_json else rows:
         print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())

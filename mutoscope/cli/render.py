@@ -1,10 +1,7 @@
-import json
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
-import typer
-
-from mutoscope.cli.flags import ENGINE, REQUEST, Output, with_flags
+from mutoscope.cli.flags import ENGINE, REQUEST, Output, Plot, Report, with_flags
 
 
 @with_flags(fields=REQUEST, engine=ENGINE)
@@ -13,20 +10,13 @@ def render(
     fields: dict[str, Any],
     engine: dict[str, Any],
     output: Output = Path("video.mp4"),
-    report: Annotated[Path | None, typer.Option(help="Also write the report, as JSON.")] = None,
+    report: Report = None,
+    plot: Plot = None,
 ) -> None:
-    """Render one video, and print its path."""
-    from mutoscope.cli.local import load_engine, plan, progress_bar, summarise
-    from mutoscope.media.files import prepare_output
-    from mutoscope.media.mp4 import record
+    """Render one video, and print its path. A long one that was interrupted resumes when run again."""
+    from mutoscope.cli.local import Outputs, plan, render_to
+    from mutoscope.media.mp4 import mp4_writer
 
     request = plan({"prompt": prompt, **fields}, engine)
-    for path in filter(None, (output, report)):
-        prepare_output(path)
-    events = load_engine(request.model, engine).generate(request)
-    with progress_bar() as advance:
-        result = record(events, output, (request.width, request.height), request.fps, advance)
-    if report:
-        report.write_text(json.dumps(result, indent=2) + "\n")
-    summarise(result)
-    print(output)
+    writer = mp4_writer(output, (request.width, request.height), request.fps)
+    render_to(Outputs(output, report, plot), writer, request, engine, seeded="seed" in fields)

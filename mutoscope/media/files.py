@@ -2,7 +2,7 @@
 
 import os
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -21,6 +21,14 @@ def atomic(path: Path) -> Iterator[Path]:
         _sync_folder(path.parent)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def make_folder(folder: Path) -> None:
+    """With its parents, each synced, so that a power failure cannot take a synced file's path away."""
+    if not folder.is_dir():
+        make_folder(folder.parent)
+        folder.mkdir(exist_ok=True)
+        _sync_folder(folder.parent)
 
 
 def _sync_folder(folder: Path) -> None:
@@ -43,3 +51,8 @@ def prepare_output(path: Path) -> None:
         probe.unlink()
     except OSError as error:
         raise RequestError(f"cannot write {path}: {error.strerror}", "output") from None
+
+
+def stamp(paths: Iterable[Path]) -> str:
+    """Changes when any of these files does, without reading them."""
+    return " ".join(f"{status.st_size}@{status.st_mtime_ns}" for status in map(os.stat, paths))

@@ -3,7 +3,7 @@
 import subprocess
 import tempfile
 from collections.abc import Callable, Generator, Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from fractions import Fraction
 from pathlib import Path
 from typing import IO, Any, cast
@@ -22,27 +22,37 @@ H264 = {"vcodec": "libx264", "crf": 16, "preset": "medium"}
 BT709 = {"colorspace": "bt709", "color_primaries": "bt709", "color_trc": "bt709", "range": "tv"}
 
 
-def command(graph: Any) -> list[str]:
-    return graph.global_args("-v", "error", "-nostdin").compile(imageio_ffmpeg.get_ffmpeg_exe(), overwrite_output=True)
+Write = Callable[[Pixels], None]
 
 
-def raw_input(size: tuple[int, int], fps: float | Fraction, colour: dict[str, str] = BT709) -> Any:
-    """RGB frames on standard input, converted to tagged yuv420p."""
-    rate = Fraction(fps).limit_denominator(1001)
-    return (
-        ffmpeg.input("pipe:", format="rawvideo", pix_fmt="rgb24", s="{}x{}".format(*size), framerate=str(rate))
-        .filter("scale", out_color_matrix=colour["colorspace"], out_range=colour["range"], flags=ACCURATE)
-        .filter("format", "yuv420p")
-        .filter("setparams", **colour)
+def command(graph: Any, level: str = "error") -> list[str]:
+    graph = graph.global_args("-v", level, "-nostdin", "-hide_banner")
+    return graph.compile(imageio_ffmpeg.get_ffmpeg_exe(), overwrite_output=True)
+
+
+def raw_input(size: tuple[int, int], fps: float | Fraction) -> Any:
+    """RGB frames on standard input. There is nothing to probe, and probing would hold frames back."""
+    rate = str(Fraction(fps).limit_denominator(1001))
+    return ffmpeg.input(
+        "pipe:", format="rawvideo", pix_fmt="rgb24", s="{}x{}".format(*size), framerate=rate, probesize=32
     )
 
 
+def tagged(frames: Any) -> Any:
+    frames = frames.filter("scale", out_color_matrix="bt709", out_range="tv", flags=ACCURATE).filter(
+        "format", "yuv420p"
+    )
+    return frames.filter("setparams", **BT709).filter("setsar", 1)
+
+
 @contextmanager
-def feeding(graph: Any) -> Iterator[Callable[[Pixels], None]]:
+def feeding(graph: Any, stdout: int | None = None) -> Iterator[Write]:
     """Run ffmpeg, and give a function that writes frames to it."""
     with tempfile.TemporaryFile() as messages:
         # In its own session, so that Ctrl-C reaches only us and we decide what becomes of the file.
-        process = subprocess.Popen(command(graph), stdin=subprocess.PIPE, stderr=messages, start_new_session=True)
+        process = subprocess.Popen(
+            command(graph), stdin=subprocess.PIPE, stdout=stdout, stderr=messages, start_new_session=True
+        )
         pipe = cast(IO[bytes], process.stdin)
 
         def failure() -> RenderError:
@@ -54,6 +64,7 @@ def feeding(graph: Any) -> Iterator[Callable[[Pixels], None]]:
         def write(frames: Pixels) -> None:
             try:
                 pipe.write(np.ascontiguousarray(frames).data)
+                pipe.flush()
             except BrokenPipeError:
                 raise failure() from None
 
@@ -71,23 +82,23 @@ def feeding(graph: Any) -> Iterator[Callable[[Pixels], None]]:
 
 
 @contextmanager
-def mp4_writer(path: Path, size: tuple[int, int], fps: float) -> Iterator[Callable[[Pixels], None]]:
+def mp4_writer(path: Path, size: tuple[int, int], fps: float) -> Iterator[Write]:
     """Give a function that takes frames. The file appears, whole, when the block ends without an error."""
     with atomic(path) as partial:
-        graph = raw_input(size, fps).output(f"file:{partial.absolute()}", format="mp4", movflags="+faststart", **H264)
+        graph = tagged(raw_input(size, fps)).output(
+            f"file:{partial.absolute()}", format="mp4", movflags="+faststart", **H264
+        )
         with feeding(graph) as write:
             yield write
 
 
 def record(
     events: Generator[Event, None, None],
-    path: Path,
-    size: tuple[int, int],
-    fps: float,
+    writer: AbstractContextManager[Write],
     on_progress: Callable[[Progress], None],
 ) -> dict[str, Any]:
     """Encode a render's frames as they come, and return its report."""
-    with closing(events), mp4_writer(path, size, fps) as write:
+    with closing(events), writer as write:
         for event in events:
             if isinstance(event, Progress):
                 on_progress(event)

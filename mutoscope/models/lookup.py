@@ -24,7 +24,7 @@ def default_model(cuda: bool) -> str:
 
 def known_model(name: str) -> ModelSpec | None:
     """The table's row for an alias or a hub id."""
-    by_source = (row for row in MODELS.values() if row.source.lower() == name.lower())
+    by_source = (row for row in MODELS.values() if row.origin.lower() == name.lower())
     return MODELS.get(name.lower()) or next(by_source, None)
 
 
@@ -74,7 +74,7 @@ def _describe(name: str, source: str, folder: Path) -> ModelSpec:
         return row.dims, row.last_image, row.experts, row.sampler
 
     wanted = kind(replace(spec, boundary=boundary, **found))
-    shaped = [row for row in MODELS.values() if row.dims == dims and not row.loras]
+    shaped = [row for row in MODELS.values() if row.dims == dims and not row.loras and not row.weights]
     # Some differ only in their weights; the folder's name may tell them apart.
     named = [row for row in shaped if Path(row.source).name.lower() in source.lower()]
     alike = named or [row for row in shaped if kind(row) == wanted]

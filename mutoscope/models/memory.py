@@ -56,6 +56,12 @@ def peak_bytes(spec: ModelSpec, work: Workload, offload: Offload, tiled: bool) -
     blocks = dims.layers * block * (1 if work.fp8 else work.weight_bytes)
     rest = (transformer_parameters(dims, spec.clip_vision) - dims.layers * block) * 4
     denoising, decoding = denoising_bytes(spec, work), decoding_bytes(spec, work, tiled)
+    if spec.causal:  # its caches last the whole render, and so do its transformer and VAE unless blocks are offloaded
+        cached = spec.causal.window * spec.tokens(1, work.height, work.width) * dims.heads * dims.head_size
+        held = _SLACK + vae + rest + 2 * dims.layers * cached * work.weight_bytes
+        decoding = decoding_bytes(spec, work, tiled=False)
+        moving = text + decoding if offload == "none" else max(text + decoding / 2, decoding)
+        return held + moving + (block * work.weight_bytes if offload == "block" else blocks)
     if offload == "none":
         return _SLACK + text + clip + vae + spec.experts * (blocks + rest) + max(denoising, decoding)
     transformer = rest + (blocks if offload == "model" else block * work.weight_bytes)

@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
+from pydantic import TypeAdapter
+
 from mutoscope.request import SamplerName
 
 
@@ -21,6 +23,23 @@ class Dims(NamedTuple):
 class HubFile(NamedTuple):
     source: str  # a hub id or a folder
     path: str
+
+
+class Causal(NamedTuple):
+    """How a block-causal checkpoint rolls out. All counts are in latent frames."""
+
+    block: int
+    window: int  # what a block attends to: the sink, the recent frames and itself
+    sink: int = 0  # first frames, which never leave the window
+    absolute: bool = False  # leave the sink at its true distance, as the reference does, and not next to the rest
+
+
+class Weights(NamedTuple):
+    """A transformer in a file of its own, which takes the place of the source's."""
+
+    file: HubFile
+    key: str = ""  # of the state dict, in a .pt file
+    lora: HubFile | None = None  # merged in; its alpha equals its rank
 
 
 @dataclass(frozen=True)
@@ -46,6 +65,8 @@ class ModelSpec:
     image: Literal["none", "latent", "channels"] = "none"
     last_image: Literal["none", "optional", "required"] = "none"
     clip_vision: bool = False
+    causal: Causal | None = None
+    weights: Weights | None = None
 
     @property
     def grid(self) -> int:
@@ -55,6 +76,20 @@ class ModelSpec:
     @property
     def experts(self) -> int:
         return 1 if self.boundary is None else 2
+
+    @property
+    def origin(self) -> str:
+        """The hub id or folder that holds its transformer."""
+        return self.weights.file.source if self.weights else self.source
+
+    @property
+    def endless(self) -> bool:
+        """Whether it can go on past one clip."""
+        return self.causal is not None or self.image != "none"
+
+    def clip_starts(self, frames: int, continuing: bool = False) -> list[int]:
+        """Where each clip's new frames begin. A clip that continues another shares one frame with it."""
+        return [0, *range(self.frames - continuing, frames, self.frames - 1)]
 
     def latent_shape(self, frames: int, height: int, width: int) -> tuple[int, int, int]:
         """The smallest latent (frames, height, width) that covers a video."""
@@ -71,6 +106,7 @@ class ModelSpec:
             "text": self.image != "channels",
             "image": self.image != "none" and self.last_image != "required",
             "first and last": self.last_image != "none",
+            "live": self.causal is not None,
         }
         defaults = {
             "size": "{}x{}".format(*self.size),
@@ -82,3 +118,6 @@ class ModelSpec:
             "flow_shift": self.shift,
         }
         return {"tasks": [task for task, able in abilities.items() if able], "defaults": defaults}
+
+
+spec_from_json = TypeAdapter(ModelSpec).validate_python  # the inverse of `asdict`

@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from mutoscope.models.spec import Dims, HubFile, ModelSpec
+from mutoscope.models.spec import Causal, Dims, HubFile, ModelSpec, Weights
 
 _NEGATIVE = (
     "色调艳丽，过曝，静态，细节模糊不清，字幕，风格，作品，画作，画面，静止，整体发灰，最差质量，低质量，"
@@ -38,6 +38,11 @@ def _fastwan(alias: str, base: ModelSpec, repository: str, **more: Any) -> Model
     )
 
 
+def _causal(alias: str, base: ModelSpec, causal: Causal, weights: Weights) -> ModelSpec:
+    few_steps: dict[str, Any] = {"sampler": "renoise", "steps": 4, "shift": 5.0, "guidance": 1.0}
+    return replace(base, name=alias, causal=causal, weights=weights, image="none", negative_prompt="", **few_steps)
+
+
 _14B, _14B_IMAGE = Dims(40, 40, 13824, 16), Dims(40, 40, 13824, 36)
 _CLIP: dict[str, Any] = {"negative": "镜头晃动，", "image": "channels", "clip_vision": True, "steps": 40}
 _EXPERTS: dict[str, Any] = {"size": _720P, "steps": 40}
@@ -45,7 +50,7 @@ _EXPERTS: dict[str, Any] = {"size": _720P, "steps": 40}
 _demo = ModelSpec(
     "demo",
     str(_DEMO / "base"),
-    Dims(4, 5, 384, 8, 32, 64),
+    Dims(8, 5, 384, 8, 16, 64),
     (64, 64),
     33,
     steps=20,
@@ -90,6 +95,7 @@ _i2v_a14b = _wan(
     **_EXPERTS,
 )
 _DISTILLED = "lightx2v/Wan2.1-Distill-Loras"
+_LONGLIVE = "Efficient-Large-Model/LongLive-1.3B"
 
 # A checkpoint comes before those that are derived from it.
 _ROWS = (
@@ -101,5 +107,24 @@ _ROWS = (
     _fastwan("fastwan-1.3b", _small, "FastWan2.1-T2V-1.3B", density=0.2),
     _fastwan("fastwan-14b", _large, "FastWan2.1-T2V-14B-480P", density=0.1, size=(832, 480)),
     _fastwan("fastwan-5b", _5b, "FastWan2.2-TI2V-5B-FullAttn"),
+    _causal("demo-causal", _demo, Causal(3, 6), Weights(HubFile(str(_DEMO), "causal.safetensors"))),
+    _causal(
+        "self-forcing",
+        _small,
+        Causal(3, 21),
+        Weights(HubFile("gdhe17/Self-Forcing", "checkpoints/self_forcing_dmd.pt"), "generator_ema"),
+    ),
+    _causal(
+        "causal-forcing",
+        _small,
+        Causal(3, 21),
+        Weights(HubFile("zhuhz22/Causal-Forcing", "chunkwise/causal_forcing.pt"), "generator"),
+    ),
+    _causal(
+        "longlive",
+        _small,
+        Causal(3, 12, 3),
+        Weights(HubFile(_LONGLIVE, "models/longlive_base.pt"), "generator", HubFile(_LONGLIVE, "models/lora.pt")),
+    ),
 )
 MODELS = {row.name: row for row in _ROWS}

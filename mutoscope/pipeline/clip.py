@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from mutoscope.events import Progress
+from mutoscope.events import Progress, Sketching
 from mutoscope.media.images import read_image
 from mutoscope.pipeline.attending import Attending
 from mutoscope.pipeline.conditioning import Canvas, Still, condition
@@ -30,8 +30,8 @@ class Clip(NamedTuple):
 class Renderer:
     """Renders the clips of one request."""
 
-    def __init__(self, parts: Parts, request: ResolvedRequest) -> None:
-        self.parts, self.request = parts, request
+    def __init__(self, parts: Parts, request: ResolvedRequest, on_sketch: Sketching | None = None) -> None:
+        self.parts, self.request, self._on_sketch = parts, request, on_sketch
         self.canvas = Canvas.around(parts.spec, request.height, request.width)
         self._attending = Attending(parts, request)
         self._skipped = 0
@@ -52,7 +52,9 @@ class Renderer:
 
         yield Progress("denoising", 0.0)
         sampler = make_sampler(request, parts.spec.levels, parts.scheduler, noise)
-        for step, latents in enumerate(denoise(velocity, sampler, start), 1):  # noqa: B007
+        for step, (latents, predicted) in enumerate(denoise(velocity, sampler, start), 1):  # noqa: B007
+            if self._on_sketch:
+                self._on_sketch(functools.partial(parts.vae.sketch, given.hold(predicted)))
             yield Progress("denoising", _DENOISING * step / len(sampler.timesteps))
         self._skipped += velocity.skipped
         del velocity, sampler

@@ -1,6 +1,6 @@
 """First and last frames, as data for the one denoising loop."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -41,7 +41,8 @@ class Still(NamedTuple):
         size = (columns.stop - columns.start, rows.stop - rows.start)
         image = crop_to_shape(image, *size)
         margins = ((rows.start, canvas.height - rows.stop), (columns.start, canvas.width - columns.stop), (0, 0))
-        return cls(torch.from_numpy(np.pad(image.resize(size, Image.Resampling.LANCZOS), margins, "edge")) / 255, image)
+        pixels = np.asarray(image.resize(size, Image.Resampling.LANCZOS))
+        return cls(torch.from_numpy(np.pad(pixels, margins, "edge")) / 255, image)
 
 
 class Condition(NamedTuple):
@@ -74,12 +75,13 @@ def condition(parts: Parts, noise: Tensor, frames: int, first: Still | None, las
         video[frames - 1 :], given[frames - 1 :] = last.pixels, 1
     # One mask channel for each pixel frame of a latent frame. The first latent frame has only one.
     mask = torch.cat([given[:1].repeat(stride - 1), given]).view(-1, stride).T[None, :, :, None, None]
-    features = _clip_features(parts, [still for still in (first, last) if still]) if parts.vision else None
+    # A first-and-last checkpoint always looks at two images, also in a chain's earlier clips.
+    stills = [first, last or first] if parts.spec.last_image == "required" else [first]
+    features = _clip_features(parts, *parts.vision, stills) if parts.vision else None
     return Condition(held, torch.cat([mask.expand(-1, -1, -1, *noise.shape[3:]), parts.vae.encode(video)], 1), features)
 
 
-def _clip_features(parts: Parts, stills: list[Still]) -> Tensor:
-    processor, encoder = parts.vision or (None, None)
+def _clip_features(parts: Parts, processor: Any, encoder: Any, stills: list[Still]) -> Tensor:
     images = [s.original or Image.fromarray((s.pixels * 255).round().byte().cpu().numpy()) for s in stills]
     pixels = processor(images=images, return_tensors="pt").pixel_values.to(parts.device)
     return parts.residency.use(encoder)(pixels, output_hidden_states=True).hidden_states[-2]

@@ -58,12 +58,15 @@ class Guided:
             self._cache = StepCache(self._request.num_inference_steps, len(texts)) if self._request.step_cache else None
 
 
-def denoise(velocity: Callable[[Tensor, Tensor, int], Tensor], sampler: Sampler, latents: Tensor) -> Iterator[Tensor]:
-    """The latents after each step."""
+def denoise(
+    velocity: Callable[[Tensor, Tensor, int], Tensor], sampler: Sampler, latents: Tensor
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """After each step, the latents, and the clean ones that the model predicts."""
     for step, timestep in enumerate(sampler.timesteps):
-        latents = sampler.step(velocity(latents, timestep, step), step, latents)
+        flow = velocity(latents, timestep, step)
+        latents, predicted = sampler.step(flow, step, latents), latents - float(timestep) / 1000 * flow
         require_finite(latents, f"denoising step {step + 1} of {len(sampler.timesteps)}")
-        yield latents
+        yield latents, predicted
 
 
 def require_finite(values: Tensor, where: str) -> None:

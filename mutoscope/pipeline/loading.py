@@ -21,6 +21,7 @@ from mutoscope.models.spec import ModelSpec
 from mutoscope.pipeline.lora_files import read_lora
 from mutoscope.pipeline.parts import Options, Parts
 from mutoscope.pipeline.residency import Residency, out_of_memory
+from mutoscope.pipeline.single_file import load_single_file
 from mutoscope.pipeline.text import TextEncoder
 from mutoscope.pipeline.transformer import Transformer
 from mutoscope.pipeline.vae import Vae
@@ -39,11 +40,10 @@ def load_parts(spec: ModelSpec, options: Options) -> Parts:
     residency = Residency(device, _pick_offload(spec, options, available))
 
     experts = ["transformer", "transformer_2"][: spec.experts]
-    names = [*experts, "scheduler", "tokenizer", "text_encoder", "vae"] + [
-        "image_encoder",
-        "image_processor",
-    ] * spec.clip_vision
-    folder = fetch(spec.source, [f"{name}/*" for name in names])
+    names = ["scheduler", "tokenizer", "text_encoder", "vae", *["image_encoder", "image_processor"] * spec.clip_vision]
+    transformers_files = ["transformer/config.json"] if spec.weights else [f"{name}/*" for name in experts]
+    folder = fetch(spec.source, [*transformers_files, *(f"{name}/*" for name in names)])
+    live = spec.causal is not None  # its transformer and VAE take turns at every block
     encoder = residency.add(_load(transformers.UMT5EncoderModel, folder / "text_encoder", dtype))
     targets = ["both"] if len(spec.loras) == 1 else ["high", "low"]
     return Parts(
@@ -52,10 +52,10 @@ def load_parts(spec: ModelSpec, options: Options) -> Parts:
         residency,
         TextEncoder(_load_tokenizer(folder / "tokenizer"), encoder, residency),
         _load_vision(folder, residency) if spec.clip_vision else None,
-        [residency.add(_load_expert(folder / name, options), by_blocks=True) for name in experts],
+        [residency.add(_load_expert(folder / name, spec, options), by_blocks=True, stays=live) for name in experts],
         [(Lora(name=f.path, target=t), read_lora(fetch_file(*f))) for f, t in zip(spec.loras, targets, strict=False)],
         # Wan's VAE and CLIP are kept in fp32, as diffusers advises.
-        Vae(residency.add(_load(diffusers.AutoencoderKLWan, folder / "vae", torch.float32)), residency),
+        Vae(residency.add(_load(diffusers.AutoencoderKLWan, folder / "vae", torch.float32), stays=live), residency),
         read_config(folder / "scheduler/scheduler_config.json"),
         dense,
         checked_kernels(device, dtype, spec.dims.head_size),
@@ -89,13 +89,25 @@ def _load_vision(folder: Path, residency: Residency) -> tuple[Any, Any]:
     return processor, residency.add(_load(transformers.CLIPVisionModel, folder / "image_encoder", torch.float32))
 
 
-def _load_expert(path: Path, options: Options) -> Transformer:
-    model = Transformer.adopt(_load(diffusers.WanTransformer3DModel, path, options.dtype))
-    # diffusers has no place for VSA's gates, and drops them.
-    gates = {}
+def _load_expert(path: Path, spec: ModelSpec, options: Options) -> Transformer:
+    if spec.weights:
+        model = Transformer.adopt(load_single_file(spec.weights, read_config(path / "config.json"), options.dtype))
+    else:
+        model = Transformer.adopt(_load(diffusers.WanTransformer3DModel, path, options.dtype))
+        _add_gates(model, path, options.dtype)
+    if options.fp8:
+        model.enable_layerwise_casting(torch.float8_e4m3fn, options.dtype)
+    if options.compile:
+        model.compile_blocks()
+    return model.requires_grad_(False)
+
+
+def _add_gates(model: Transformer, path: Path, dtype: torch.dtype) -> None:
+    """diffusers has no place for VSA's gates, and drops them."""
+    gates: dict[str, torch.Tensor] = {}
     for file, names in tensor_names(path).items():
         with safe_open(file, "pt") as tensors:
-            gates |= {name: tensors.get_tensor(name).to(options.dtype) for name in names if GATE in name}
+            gates |= {name: tensors.get_tensor(name).to(dtype) for name in names if GATE in name}
     if gates:
         width = model.config.num_attention_heads * model.config.attention_head_dim
         for block in model.blocks:
@@ -103,11 +115,6 @@ def _load_expert(path: Path, options: Options) -> Transformer:
         model.load_state_dict(gates, strict=False, assign=True)
         if missing := [name for name, parameter in model.named_parameters() if parameter.is_meta]:
             raise ModelError(f"{path} lacks {missing[0]}")
-    if options.fp8:
-        model.enable_layerwise_casting(torch.float8_e4m3fn, options.dtype)
-    if options.compile:
-        model.compile_blocks()
-    return model.requires_grad_(False)
 
 
 @contextmanager

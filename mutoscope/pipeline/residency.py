@@ -16,8 +16,8 @@ class Residency:
         self._hooks: dict[Any, Any] = {}
         self._current: Any = None
 
-    def add(self, model: Any, by_blocks: bool = False) -> Any:
-        if self.offload == "none":
+    def add(self, model: Any, by_blocks: bool = False, stays: bool = False) -> Any:
+        if self.offload == "none" or (stays and not (self.offload == "block" and by_blocks)):
             return model.to(self.device)
         if self.offload == "block" and by_blocks:
             apply_group_offloading(model, self.device, offload_type="block_level", num_blocks_per_group=1)

@@ -45,7 +45,8 @@ class SparseAttentionHandle:
             self._schedule, self._pass, self._site = scheduler.timesteps, 0, self._site._replace(step=-1)
             kernels = checked_kernels(latents.device, latents.dtype, model.config.attention_head_dim)
             steps, layers = len(scheduler.timesteps), len(model.blocks)
-            self._policy = kernels and SparsePolicy(steps, layers, self._density, self._tolerance, kernels=kernels)
+            policy = SparsePolicy(steps, layers, self._density, self._tolerance, kernels=kernels)
+            self._policy = None if kernels is None else policy
         self._pass = self._pass + 1 if step == self._site.step else 0
         t, h, w = (size // patch for size, patch in zip(latents.shape[2:], model.config.patch_size, strict=True))
         self._site = Site((t, h, w), 0, step, (id(model), self._pass))

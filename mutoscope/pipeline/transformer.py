@@ -118,8 +118,12 @@ class Transformer(WanTransformer3DModel):
         step: int = 0,
         branch: Any = None,
         residual: Residual | None = None,
+        start: int = 0,
     ) -> Tensor:
-        """The flow's velocity at `latents` [batch, channels, frames, h, w]. `timesteps` is [batch, frames or 1]."""
+        """The flow's velocity at `latents` [batch, channels, frames, h, w]. `timesteps` is [batch, frames or 1].
+
+        `start` is the first frame's position in time.
+        """
         x = self.patch_embedding(latents)
         grid = (x.shape[2], x.shape[3], x.shape[4])
         x = x.flatten(3).permute(0, 2, 3, 1).contiguous()
@@ -129,7 +133,7 @@ class Transformer(WanTransformer3DModel):
         time = embedder.timesteps_proj(timesteps.flatten()).to(next(embedder.time_embedder.parameters()).dtype)
         time = embedder.time_embedder(time).to(latents.dtype).unflatten(0, timesteps.shape)
         modulation = embedder.time_proj(embedder.act_fn(time)).unflatten(2, (6, -1))
-        rope = rope_table(grid, self.config.attention_head_dim, x.device)
+        rope = rope_table(grid, self.config.attention_head_dim, x.device, start)
 
         if residual and residual.reuse:
             x = x + residual.value
@@ -160,13 +164,14 @@ class Transformer(WanTransformer3DModel):
             context._embedded.append(self.condition_embedder.image_embedder(context.image.to(dtype)))
 
 
-def rope_table(grid: Grid, head_size: int, device: torch.device) -> Tensor:
+def rope_table(grid: Grid, head_size: int, device: torch.device, start: int = 0) -> Tensor:
     """[frames, tokens a frame, 2 (cos, sin), head size / 2], computed so that no table limits the length."""
     spatial = 2 * (head_size // 6)
     axes = []
     for axis, width in enumerate((head_size - 2 * spatial, spatial, spatial)):
         rates = 10000.0 ** -(torch.arange(0, width, 2, dtype=torch.float64, device=device) / width)
-        angles = torch.arange(grid[axis], dtype=torch.float64, device=device)[:, None] * rates
+        first = 0 if axis else start
+        angles = torch.arange(first, first + grid[axis], dtype=torch.float64, device=device)[:, None] * rates
         shape = [grid[axis] if other == axis else 1 for other in range(3)]
         turns = torch.stack([angles.cos(), angles.sin()], 1).float()
         axes.append(turns.view(*shape, 2, width // 2).expand(*grid, -1, -1))

@@ -1,5 +1,6 @@
 """Between pixels and normalised latents. Pixels are [frames, height, width, 3] in 0..1."""
 
+import functools
 import logging
 from collections.abc import Iterator
 from typing import Any
@@ -8,6 +9,7 @@ import torch
 from diffusers.models.autoencoders.autoencoder_kl_wan import WanCausalConv3d, unpatchify
 from torch import Tensor
 
+from mutoscope.events import Pixels
 from mutoscope.pipeline.residency import Residency, out_of_memory
 
 log = logging.getLogger(__name__)
@@ -34,6 +36,23 @@ class Vae:
     def encode(self, pixels: Tensor) -> Tensor:
         video = pixels.to(self._residency.device).permute(3, 0, 1, 2)[None] * 2 - 1
         return (self._residency.use(self.model).encode(video).latent_dist.mode() - self._mean) * self._scale
+
+    @functools.cached_property
+    def _to_colours(self) -> Tensor:
+        """[channels + 1, 3]: the least-squares map from a latent to the colour of its patch."""
+        colours = torch.rand(3, 8, 8, generator=torch.Generator().manual_seed(0))
+        image = torch.nn.functional.interpolate(colours[None], (256, 256), mode="bilinear")
+        latents = self.encode(image.permute(0, 2, 3, 1))[0, :, 0].cpu()
+        wanted = torch.nn.functional.adaptive_avg_pool2d(image[0], latents.shape[1]).flatten(1).T
+        known = torch.nn.functional.pad(latents.flatten(1).T, (0, 1), value=1)
+        return torch.linalg.solve(known.T @ known + 0.1 * torch.eye(known.shape[1]), known.T @ wanted)
+
+    def sketch(self, latents: Tensor) -> Pixels:
+        """Three frames side by side at the latents' own size, without running the decoder."""
+        count = latents.shape[2]
+        frames = latents[0, :, sorted({0, count // 2, count - 1})].permute(2, 1, 3, 0).flatten(1, 2).cpu()
+        colours = frames @ self._to_colours[:-1] + self._to_colours[-1]
+        return to_pixels(colours.nan_to_num().clamp(0, 1))
 
     def new_cache(self) -> list[Any]:
         return [None] * sum(isinstance(module, WanCausalConv3d) for module in self.model.decoder.modules())
@@ -70,3 +89,8 @@ class Vae:
 
 def _pixels(video: Tensor) -> Tensor:
     return video[0].permute(1, 2, 3, 0) / 2 + 0.5
+
+
+def to_pixels(frames: Tensor) -> Pixels:
+    """Rounded: truncation would lose half a level."""
+    return (frames * 255).round().byte().contiguous().cpu().numpy()

@@ -1,0 +1,174 @@
+"""Drift over a minute of chained clips on the demo model, beside the usual recipe; and the cost of length."""
+
+import argparse
+import json
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import imageio_ffmpeg
+import numpy as np
+import torch
+from PIL import Image, ImageDraw
+from torch import Tensor
+
+from benchmarks.measure import CPU, describe, resident_peak, seconds
+from mutoscope import Engine, VideoRequest
+from mutoscope.events import Pixels
+from mutoscope.media.mp4 import mp4_writer, record
+from mutoscope.models.table import MODELS
+from training.judge import judge
+from training.scenes import SCENES, Scene
+
+SPEC = MODELS["demo"]
+
+
+@contextmanager
+def tinted(engine: Engine, gain: float) -> Iterator[None]:
+    """A model that loses, or gains, a share of its light in each clip: every decoded frame is scaled."""
+    vae: Any = engine._parts.vae
+    decode = vae.decode
+
+    def scaled(*arguments: Any) -> Iterator[Tensor]:
+        return (frames * gain for frames in decode(*arguments))
+
+    vae.decode = scaled
+    try:
+        yield
+    finally:
+        del vae.decode
+
+
+def read(path: Path) -> Pixels:
+    """With ffmpeg's default conversion, as imageio does."""
+    reader = imageio_ffmpeg.read_frames(str(path))
+    width, height = next(reader)["size"]
+    return np.stack([np.frombuffer(frame, np.uint8).reshape(height, width, 3) for frame in reader])
+
+
+def usual_recipe() -> Callable[[Scene, int, int], Pixels]:
+    """diffusers, `export_to_video`, and the last frame read back. The doubled frame is dropped, as people do."""
+    from diffusers import WanImageToVideoPipeline, WanPipeline
+    from diffusers.utils import export_to_video
+
+    first = WanPipeline.from_pretrained(SPEC.source)
+    later = WanImageToVideoPipeline(**first.components, expand_timesteps=True)
+    options = {"height": 64, "width": 64, "num_frames": SPEC.frames, "num_inference_steps": SPEC.steps}
+
+    def render(scene: Scene, seed: int, count: int) -> Pixels:
+        generator, frames = torch.Generator().manual_seed(seed), list[Pixels]()
+        with tempfile.TemporaryDirectory() as folder:
+            while len(frames) < count:
+                pipeline, given = (later, {"image": Image.fromarray(frames[-1])}) if frames else (first, {})
+                pipeline.set_progress_bar_config(disable=True)
+                clip = pipeline(
+                    prompt=scene.prompt, guidance_scale=SPEC.guidance, generator=generator, **given, **options
+                )
+                export_to_video(clip.frames[0], f"{folder}/clip.mp4", fps=SPEC.fps)
+                frames.extend(read(Path(folder, "clip.mp4"))[bool(frames) :])
+        return np.stack(frames[:count])
+
+    return render
+
+
+def measure(frames: Pixels, scene: Scene) -> list[float]:
+    """From the pixels, and not from the product's own report."""
+    x, edge = frames.astype(np.float32), round(0.15 * len(frames))
+    changes = np.abs(np.diff(x, axis=0)).mean((1, 2, 3))
+    sharpness = np.sqrt(sum(np.square(np.diff(x, axis=axis)).mean((1, 2, 3)) for axis in (1, 2)))
+    seams = np.array(SPEC.clip_starts(len(frames))[1:]) - 1
+    seen = judge(frames[-edge:]).scene
+    return [
+        np.abs(x[-edge:].mean((0, 1, 2)) - x[:edge].mean((0, 1, 2))).max(),
+        *(100 * abs(series[-edge:].mean() / series[:edge].mean() - 1) for series in (sharpness, changes)),
+        changes[seams].max() / np.median(np.delete(changes, seams)),
+        (seen.colour, seen.direction) == (scene.colour, scene.direction),
+    ]
+
+
+def drift(seeds: int, length: int, picture: Path | None) -> None:
+    engine, count = Engine.load("demo", device="cpu"), length * SPEC.fps
+
+    def ours(gain: float = 1, correction: float = 1) -> Callable[[Scene, int, int], Pixels]:
+        def render(scene: Scene, seed: int, count: int) -> Pixels:
+            with tinted(engine, gain):
+                request = VideoRequest(prompt=scene.prompt, seed=seed, num_frames=count, drift_correction=correction)
+                return engine.render(request).frames
+
+        return render
+
+    contenders = {
+        "the usual recipe": usual_recipe(),
+        "drift_correction 0": ours(correction=0),
+        "Mutoscope": ours(),
+        "Mutoscope, 3% darker a clip": ours(0.97),
+        "Mutoscope, 3% brighter a clip": ours(1.03),
+    }
+    print(
+        f"{f'mean (worst) of {seeds} seeds':30} colour, levels  sharpness, %    motion, %       worst seam      right"
+    )
+    strips = {}
+    for name, render in contenders.items():
+        scenes = [SCENES[(1 + 37 * seed) % len(SCENES)] for seed in range(seeds)]
+        videos = [render(scene, seed, count) for seed, scene in enumerate(scenes)]
+        table = np.array([measure(video, scene) for video, scene in zip(videos, scenes, strict=True)])
+        figures = (f"{f'{column.mean():.2f} ({column.max():.2f})':15}" for column in table.T[:4])
+        print(f"{name:30}", *figures, f"{table[:, 4].sum():.0f}/{seeds}", flush=True)
+        strips[name] = [video[np.linspace(0, count - 1, 13).astype(int)] for video in videos[:2]]
+    if picture:
+        draw({name: strips[name] for name in ("the usual recipe", "Mutoscope")}, length, picture)
+
+
+def draw(strips: dict[str, list[Pixels]], length: int, path: Path) -> None:
+    rows = [
+        (name, strip) for pair in zip(*strips.values(), strict=True) for name, strip in zip(strips, pair, strict=True)
+    ]
+    sheet = Image.new("RGB", (120 + 13 * 66, 20 + 66 * len(rows) + 8), "#e8e6e1")
+    pen = ImageDraw.Draw(sheet)
+    for row, (name, strip) in enumerate(rows):
+        top = 20 + 66 * row + 8 * (row // 2)
+        pen.text((6, top + 24), name, "black", font_size=13)
+        for column, frame in enumerate(strip):
+            pen.text((120 + 66 * column, 3), f"{column * length / 12:g} s", "black", font_size=12)
+            sheet.paste(Image.fromarray(frame), (120 + 66 * column, top))
+    sheet.save(path)
+
+
+def one_length(length: int) -> None:
+    engine = Engine.load("demo", device="cpu")
+    engine.render(VideoRequest(prompt="a", num_frames=40, num_inference_steps=2))
+    with tempfile.TemporaryDirectory() as folder:
+        events = engine.generate(VideoRequest(prompt=SCENES[0].prompt, seconds=length, seed=0))
+        taken = seconds(lambda: record(events, mp4_writer(Path(folder, "a.mp4"), SPEC.size, SPEC.fps), lambda _: None))
+    print(json.dumps([taken, resident_peak()]))
+
+
+def cost(length: int) -> None:
+    """Each length in a process of its own, short and long by turns."""
+    command = [sys.executable, "-m", "benchmarks.chain", "--one"]
+    runs = [[json.loads(subprocess.check_output([*command, str(n)])) for n in (length // 10, length)] for _ in range(3)]
+    short, long = np.median(runs, 0)
+    print(f"{length // 10} s: {short[0]:.1f} s, {short[1] / 1e6:.0f} MB. Ten times that: ", end="")
+    print("{:.2f}x the time, {:.3f}x the peak memory".format(*long / short))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seeds", type=int, default=8)
+    parser.add_argument("--seconds", type=int, default=60)
+    parser.add_argument("--picture", type=Path, help="write the two side by side here")
+    parser.add_argument("--cost", action="store_true", help="time and memory against length, in place of drift")
+    parser.add_argument("--one", type=int, help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.one:
+        return one_length(args.one)
+    print(describe(CPU))
+    return cost(args.seconds) if args.cost else drift(args.seeds, args.seconds, args.picture)
+
+
+if __name__ == "__main__":
+    main()

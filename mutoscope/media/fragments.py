@@ -1,0 +1,72 @@
+"""Fragmented MP4, handed on as it is encoded."""
+
+import os
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import ffmpeg
+
+from mutoscope.media.mp4 import Write, feeding, raw_input, tagged
+
+# No frame waits for a later one. Each is a fragment, and one is held back until the next gives its duration.
+_LIVE = {
+    **{"vcodec": "libx264", "crf": 17, "preset": "veryfast", "tune": "zerolatency", "flush_packets": 1},
+    "movflags": "empty_moov+default_base_moof+frag_every_frame+skip_trailer",
+}
+
+
+def whole_fragments(buffer: bytearray) -> list[bytes]:
+    """Take from the buffer each run of boxes that ends with a whole `mdat`. The first has the file's header."""
+    found, at = [], 0
+    while len(buffer) >= at + 8 and at + 8 <= (end := at + int.from_bytes(buffer[at : at + 4])) <= len(buffer):
+        if buffer[at + 4 : at + 8] == b"mdat":
+            found.append(bytes(buffer[:end]))
+            del buffer[:end]
+            end = 0
+        at = end
+    return found
+
+
+@contextmanager
+def fragment_writer(
+    path: Path, size: tuple[int, int], fps: float, on_fragments: Callable[[list[bytes]], None]
+) -> Iterator[Write]:
+    """`on_fragments` is called from another thread, with one fragment for each frame. `path` gets them all."""
+    ours, theirs = os.pipe()
+    failures: list[Exception] = []
+
+    def read() -> None:
+        buffer = bytearray()
+        try:
+            with path.open("wb") as file:
+                while data := os.read(ours, 2**20):
+                    file.write(data)
+                    buffer += data
+                    if fragments := whole_fragments(buffer):
+                        on_fragments(fragments)
+        except Exception as error:
+            failures.append(error)
+        finally:
+            os.close(ours)  # so that ffmpeg, and in turn the writer, cannot wait on us for ever
+
+    reader = threading.Thread(target=read, name="fragments", daemon=True)
+    reader.start()
+    threads = {"threads": 1} if size[0] * size[1] <= 256 * 256 else {}
+    try:
+        graph = tagged(raw_input(size, fps)).output("pipe:", format="mp4", g=round(4 * fps), **_LIVE, **threads)
+        with feeding(graph, stdout=theirs) as write:
+            yield write
+    finally:
+        os.close(theirs)
+        reader.join()
+        if failures:
+            raise failures[0]
+
+
+def defragment(source: Path, target: Path) -> None:
+    """An ordinary MP4 with the same frames, in which a player can seek."""
+    copy = {"vcodec": "copy", "movflags": "+faststart"}
+    with feeding(ffmpeg.input(f"file:{source}").output(f"file:{target}", format="mp4", **copy)):
+        pass

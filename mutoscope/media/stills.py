@@ -1,0 +1,48 @@
+"""Single pictures of a video."""
+
+import io
+import math
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from mutoscope.events import Pixels
+from mutoscope.media.mp4 import ACCURATE
+from mutoscope.media.source import DECODE_SECONDS, confined, run
+from mutoscope.request import MAX_SIDE
+
+SPRITES, _ACROSS = 20, 5
+
+
+def encode(frame: Pixels, kind: str, **options: Any) -> bytes:
+    Image.fromarray(frame).save(buffer := io.BytesIO(), kind, **options)
+    return buffer.getvalue()
+
+
+def thumbnail(path: Path, size: tuple[int, int], frames: int) -> bytes:
+    """The middle frame, at most 640 pixels long, as WebP."""
+    return encode(_pick(path, [frames // 2], size, 640)[0], "WEBP", quality=85)
+
+
+def spritesheet(path: Path, size: tuple[int, int], frames: int) -> bytes:
+    """Up to 20 evenly spaced frames, 5 to a row and each at most 256 pixels long, as JPEG."""
+    picked = list(_pick(path, sorted({round(n) for n in np.linspace(0, frames - 1, SPRITES)}), size, 256))
+    across = min(_ACROSS, len(picked))
+    picked += [0 * picked[0]] * (-len(picked) % across)
+    return encode(
+        np.vstack([np.hstack(picked[n : n + across]) for n in range(0, len(picked), across)]), "JPEG", quality=88
+    )
+
+
+def _pick(path: Path, numbers: list[int], size: tuple[int, int], longest: int) -> Pixels:
+    width, height = (math.ceil(side * min(1, longest / max(size))) for side in size)
+    frames = confined(max_pixels=2 * MAX_SIDE**2)["V:0"].filter(
+        "select", "+".join(f"eq(n,{number})" for number in numbers)
+    )
+    frames = frames.filter("scale", width, height, flags=ACCURATE)
+    raw = frames.output("pipe:", format="rawvideo", pix_fmt="rgb24", vframes=len(numbers), fps_mode="passthrough")
+    if not (data := run(raw, path, DECODE_SECONDS).stdout):
+        raise OSError("the stored video cannot be decoded")
+    return np.frombuffer(data, np.uint8).reshape(-1, height, width, 3)

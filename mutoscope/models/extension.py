@@ -1,0 +1,38 @@
+"""Resolve a request that continues a video."""
+
+import math
+from typing import NamedTuple
+
+from mutoscope.errors import RequestError
+from mutoscope.media.joining import frames_needed
+from mutoscope.media.source import Source
+from mutoscope.models.resolve import resolve, size_for_aspect
+from mutoscope.models.spec import ModelSpec
+from mutoscope.request import ResolvedRequest, VideoRequest
+
+
+class Extension(NamedTuple):
+    request: ResolvedRequest  # what the model renders, at its own size and rate
+    added: int  # frames, at the source's rate
+
+
+def resolve_extension(spec: ModelSpec, request: VideoRequest, source: Source) -> Extension:
+    """`seconds` and `num_frames` are what is added to the video. `size` and `fps` are the model's."""
+    fps, added = request.fps or spec.fps, request.num_frames
+    if request.seconds is not None:
+        added = max(1, round(request.seconds * source.rate))
+        if request.num_frames not in (None, added):
+            raise RequestError(f"{request.seconds:g} s is {added} frames; give seconds or num_frames", "num_frames")
+    changes = {"fps": fps, "seconds": None, "num_frames": added and frames_needed(added, source.rate, fps)}
+    if not (request.size or request.width):
+        changes["width"], changes["height"] = _render_size(spec, source)
+    resolved = resolve(spec, request.model_copy(update=changes), continuing=True)
+    return Extension(resolved, added or max(1, math.floor(round(resolved.seconds * source.rate, 4))))
+
+
+def _render_size(spec: ModelSpec, source: Source) -> tuple[int, int]:
+    """The source's own, if the model is at home there; otherwise the model's area in the source's shape."""
+    width, height = source.size
+    if source.aspect == 1 and not (width % 2 or height % 2) and 0.4 <= width * height / math.prod(spec.size) <= 1.1:
+        return width, height
+    return size_for_aspect(spec, float(source.aspect * width / height))
