@@ -7,14 +7,17 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from mutoscope.client import Client
     from mutoscope.engine import Engine
-    from mutoscope.errors import ModelError, RenderError, RequestError
+    from mutoscope.errors import ModelError, RenderError, RequestError, ServerError
     from mutoscope.events import Done, Frames, Progress
     from mutoscope.media.video import Video
+    from mutoscope.objects import VideoObject
     from mutoscope.pipeline.stock import use_sparse_attention
     from mutoscope.request import VideoRequest
 
 __all__ = [
+    "Client",
     "Done",
     "Engine",
     "Frames",
@@ -22,14 +25,18 @@ __all__ = [
     "Progress",
     "RenderError",
     "RequestError",
+    "ServerError",
     "Video",
+    "VideoObject",
     "VideoRequest",
     "use_sparse_attention",
 ]
 
 _HOMES = {
+    "client": ("Client",),
+    "objects": ("VideoObject",),
     "engine": ("Engine",),
-    "errors": ("ModelError", "RenderError", "RequestError"),
+    "errors": ("ModelError", "RenderError", "RequestError", "ServerError"),
     "events": ("Done", "Frames", "Progress"),
     "media.video": ("Video",),
     "pipeline.stock": ("use_sparse_attention",),

@@ -29,15 +29,28 @@ class Settings(BaseSettings):
     broker_url: str | None = None
     database_url: str | None = None
     storage_url: str | None = None
+    advertise_url: str | None = None  # where workers reach this API process
+
+    api_key: str | None = Field(None, repr=False)  # several may be separated by commas
+    allow_unauthenticated: bool = False
+    allowed_origins: str = ""  # separated by commas
 
     lease_seconds: float = Field(60, gt=0)
     step_timeout_seconds: float = Field(1800, gt=0)
     max_attempts: int = Field(3, ge=1)
+    cool_off_seconds: float = Field(60, gt=0)
+    retention_seconds: float = Field(0, ge=0)  # 0 keeps videos until they are deleted
 
     max_body_bytes: int = Field(256 * 2**20, ge=1)
     max_prompt_chars: int = Field(8000, ge=1)
     max_pixels: int = Field(2048 * 2048, ge=1)
     max_steps: int = Field(200, ge=1)
+    max_seconds: float = Field(600, gt=0)
+    max_frames: int = Field(20_000, ge=1)
+    max_queue: int = Field(20_000, ge=1)
+    upload_decode_seconds: float = Field(120, gt=0)
+    max_stream_seconds: float = Field(3600, gt=0, le=1e6)
+    stream_idle_seconds: float = Field(60, gt=0)
 
     def loading(self) -> dict[str, Any]:
         """Arguments for `Engine.load`."""
@@ -46,9 +59,21 @@ class Settings(BaseSettings):
         )
 
     @property
+    def keys(self) -> list[str]:
+        return _split(self.api_key or "")
+
+    @property
+    def origins(self) -> list[str]:
+        return [origin.rstrip("/").lower() for origin in _split(self.allowed_origins)]
+
+    @property
     def beat_seconds(self) -> float:
         """Between heartbeats, and between looks for expired leases."""
         return min(2.0, self.lease_seconds / 4)
+
+
+def _split(text: str) -> list[str]:
+    return [item.strip() for item in text.split(",") if item.strip()]
 
 
 def load_settings(**flags: Any) -> Settings:

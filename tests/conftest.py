@@ -3,7 +3,7 @@ import functools
 import pytest
 from hypothesis import settings
 
-from tests.support.server import Server
+from tests.support.server import FAULTS, Server
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
@@ -34,5 +34,15 @@ def tiny(tmp_path_factory):
 def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("server")
     (folder / "loras").mkdir()
-    with Server(folder, "--devices", "cpu", "--lora-dir", folder / "loras", max_body_bytes=4 * 2**20) as running:
+    with Server(
+        folder, "--devices", "cpu", "--lora-dir", folder / "loras", env=FAULTS, max_body_bytes=4 * 2**20
+    ) as running:
+        yield running.ready()
+
+
+@pytest.fixture(scope="session")
+def live_server(tmp_path_factory):
+    """With a key, so that every stream and the page go through that guard too."""
+    settings = {"api_key": "sesame", "stream_idle_seconds": 3, "max_stream_seconds": 3000}
+    with Server(tmp_path_factory.mktemp("live"), "--devices", "cpu", "--model", "demo-causal", **settings) as running:
         yield running.ready()

@@ -13,7 +13,7 @@ from starlette.exceptions import HTTPException
 from mutoscope.errors import RequestError
 
 log = logging.getLogger(__name__)
-_CODES = {
+CODES = {
     400: "invalid_request",
     401: "invalid_api_key",
     403: "forbidden",
@@ -22,6 +22,7 @@ _CODES = {
     409: "conflict",
     413: "too_large",
     415: "unsupported_media_type",
+    416: "range_not_satisfiable",
     429: "queue_full",
     503: "unavailable",
 }
@@ -41,7 +42,8 @@ class ErrorBody(BaseModel):
 def error_response(status: int, message: str, param: str | None = None, headers: Any = None) -> JSONResponse:
     kind = "server_error" if status >= 500 else "invalid_request_error"
     text = message.encode(errors="replace").decode()
-    body = ErrorBody(error=ErrorDetail(message=text, type=kind, param=param, code=_CODES.get(status, "error")))
+    param = param and param.encode(errors="replace").decode()
+    body = ErrorBody(error=ErrorDetail(message=text, type=kind, param=param, code=CODES.get(status, "error")))
     return JSONResponse(body.model_dump(), status, headers)
 
 

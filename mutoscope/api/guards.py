@@ -1,10 +1,20 @@
 """Checks that run before any route."""
 
+import ipaddress
+import re
+from contextlib import suppress
+
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
+from starlette.requests import HTTPConnection
+from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from mutoscope.api.errors import error_response
+from mutoscope.api.keys import has_key
+from mutoscope.api.pages import sign_in_page
+from mutoscope.scheduler import link
+from mutoscope.settings import Settings
 
 
 class BodyLimit:
@@ -30,3 +40,49 @@ class BodyLimit:
             return message
 
         await self._app(scope, counted, send)
+
+
+class Gate:
+    """Keeps out other sites' pages, and callers without a key."""
+
+    def __init__(self, app: ASGIApp, settings: Settings) -> None:
+        self._app, self._keys, self._origins = app, settings.keys, settings.origins
+        self._local_only = not (self._keys or settings.allow_unauthenticated)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        # A worker's dial-back has a secret of its own.
+        dial_back = scope["type"] == "websocket" and scope["path"].startswith(f"{link.PATH}/")
+        if scope["type"] == "lifespan" or dial_back or (refusal := self._refusal(HTTPConnection(scope))) is None:
+            return await self._app(scope, receive, send)
+        await refusal(scope, receive, send)
+
+    def _refusal(self, call: HTTPConnection) -> Response | None:
+        host, origin, path = call.headers.get("host", "").lower(), call.headers.get("origin"), call.scope["path"]
+        advice = "the operator can allow it in MUTOSCOPE_ALLOWED_ORIGINS"
+        if path in ("/healthz", "/readyz"):
+            return None
+        # Otherwise any site could point its own name at this machine, and so become the same origin.
+        if self._local_only and not (_is_local(host) or host in map(_authority, self._origins)):
+            return error_response(
+                403, f"a server without an API key does not answer to the name {host[:80]!r}; {advice}"
+            )
+        foreign = origin is not None and _authority(origin) != host and origin.lower() not in self._origins
+        if foreign and call.scope.get("method") not in ("GET", "HEAD"):
+            return error_response(403, f"a page from {str(origin)[:80]!r} may not call this server; {advice}")
+        if not self._keys or path in ("/login", "/page/style.css") or has_key(call, self._keys):
+            return None
+        if path == "/":
+            return sign_in_page()
+        needed = "a valid API key is needed, as `Authorization: Bearer KEY`"
+        return error_response(401, needed, headers={"www-authenticate": "Bearer"})
+
+
+def _authority(origin: str) -> str:
+    return origin.lower().partition("://")[2] or "none"
+
+
+def _is_local(host: str) -> bool:
+    name = re.sub(":[0-9]+$", "", host).strip("[]")
+    with suppress(ValueError):
+        return bool(ipaddress.ip_address(name))
+    return name in ("", "localhost") or name.endswith(".localhost")

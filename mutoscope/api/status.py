@@ -1,14 +1,19 @@
 """Routes about the deployment itself."""
 
+from dataclasses import asdict, replace
 from typing import Any
 
 from fastapi import APIRouter, HTTPException
+from fastapi.responses import PlainTextResponse
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
-from mutoscope.api.admission import Admission
+from mutoscope.api.catalogue import Catalogue
+from mutoscope.api.metrics import Metrics
+from mutoscope.models.spec import ModelSpec
 from mutoscope.scheduler.backend import Backend
 
 
-def status_routes(backend: Backend, admission: Admission) -> APIRouter:
+def status_routes(backend: Backend, catalogue: Catalogue) -> APIRouter:
     router = APIRouter()
 
     @router.get("/healthz")
@@ -18,7 +23,7 @@ def status_routes(backend: Backend, admission: Admission) -> APIRouter:
     @router.get("/readyz")
     def readyz() -> dict[str, str]:
         if not any(worker.state == "ready" for worker in backend.workers.alive()):
-            raise HTTPException(503, "no worker has its model loaded yet")
+            raise HTTPException(503, "no worker is ready: none has its model loaded, or all are failing")
         return {"status": "ready"}
 
     @router.get("/v1/models")
@@ -26,7 +31,10 @@ def status_routes(backend: Backend, admission: Admission) -> APIRouter:
         common = {"object": "model", "created": 0, "owned_by": "mutoscope"}
         return {
             "object": "list",
-            "data": [{"id": spec.name, **common, **spec.summary()} for spec in admission.models()],
+            "data": [
+                {"id": spec.name, **common, **spec.summary(), "_spec": _for_planning(spec)}
+                for spec in catalogue.models()
+            ],
         }
 
     @router.get("/v1/workers")
@@ -34,4 +42,13 @@ def status_routes(backend: Backend, admission: Admission) -> APIRouter:
         fields = ("id", "host", "pid", "device", "model", "video_id", "state")
         return {"object": "list", "data": [{f: getattr(row, f) for f in fields} for row in backend.workers.alive()]}
 
+    @router.get("/metrics", response_class=PlainTextResponse)
+    def metrics() -> PlainTextResponse:
+        return PlainTextResponse(generate_latest(Metrics(backend, catalogue)), media_type=CONTENT_TYPE_LATEST)
+
     return router
+
+
+def _for_planning(spec: ModelSpec) -> dict[str, Any]:
+    """What `batch --server` checks its rows against, without this machine's paths."""
+    return asdict(replace(spec, source="", loras=(), weights=None))

@@ -1,56 +1,91 @@
 """The /v1/videos routes."""
 
-from typing import Annotated, Literal
+import logging
+from contextlib import suppress
+from typing import Annotated, Any, Literal
 
-from fastapi import APIRouter, HTTPException, Query, Request, Response
+from fastapi import APIRouter, Header, HTTPException, Query, Request, Response
 from fastapi.concurrency import run_in_threadpool
-from fastapi.responses import FileResponse
 
 from mutoscope.api.admission import Admission
 from mutoscope.api.bodies import read_fields
-from mutoscope.api.objects import VideoList, VideoObject, video_object
+from mutoscope.api.content import MEDIA_TYPES, Variant, content
+from mutoscope.api.presenter import Presenter
+from mutoscope.objects import VideoDeleted, VideoList, VideoObject
 from mutoscope.scheduler.backend import Backend
 from mutoscope.scheduler.jobs import Job
-from mutoscope.scheduler.storage import attempt_key
 
-_SCHEMA = {"schema": {"$ref": "#/components/schemas/VideoRequest"}}
-_BODY = {"requestBody": {"required": True, "content": {"application/json": _SCHEMA, "multipart/form-data": _SCHEMA}}}
+log = logging.getLogger(__name__)
+IdempotencyKey = Annotated[str | None, Header(min_length=1, max_length=255, pattern="^[ -~]*$")]
+
+
+def _body(schema: str) -> dict[str, Any]:
+    kinds = {
+        kind: {"schema": {"$ref": f"#/components/schemas/{schema}"}}
+        for kind in ("application/json", "multipart/form-data")
+    }
+    return {"requestBody": {"required": True, "content": kinds}}
 
 
 def video_routes(backend: Backend, admission: Admission) -> APIRouter:
-    router = APIRouter(prefix="/v1/videos")
+    router, present = APIRouter(prefix="/v1/videos"), Presenter(backend)
 
-    def find(video_id: str) -> Job:
-        if job := backend.jobs.get(video_id):
+    def find(video_id: str, deleted_too: bool = False) -> Job:
+        if job := backend.jobs.get(video_id, deleted_too):
             return job
         raise HTTPException(404, f"there is no video {video_id[:80]!r}")
 
-    @router.post("", openapi_extra=_BODY)
-    async def create(request: Request) -> VideoObject:
+    async def admit(request: Request, key: str | None, extension: bool) -> VideoObject:
         fields = await read_fields(request, backend.settings.max_body_bytes)
-        return await run_in_threadpool(lambda: video_object(backend, admission.submit(fields)))
+        return await run_in_threadpool(lambda: present(*admission.submit(fields, key, extension)))
+
+    @router.post("", openapi_extra=_body("VideoRequest"))
+    async def create(request: Request, idempotency_key: IdempotencyKey = None) -> VideoObject:
+        return await admit(request, idempotency_key, extension=False)
+
+    @router.post("/extensions", openapi_extra=_body("ExtensionRequest"))
+    async def extend(request: Request, idempotency_key: IdempotencyKey = None) -> VideoObject:
+        return await admit(request, idempotency_key, extension=True)
 
     @router.get("")
     def list_videos(
         after: str | None = None,
         limit: Annotated[int, Query(ge=1, le=100)] = 20,
         order: Literal["asc", "desc"] = "desc",
+        status: Literal["queued", "in_progress", "completed", "failed", "cancelled"] | None = None,
     ) -> VideoList:
-        jobs = backend.jobs.page(find(after) if after else None, limit + 1, order == "asc")
-        data = [video_object(backend, job) for job in jobs[:limit]]
+        # A client that deletes as it pages names a deleted video.
+        jobs = backend.jobs.page(find(after, deleted_too=True) if after else None, limit + 1, order == "asc", status)
+        data = [present(job) for job in jobs[:limit]]
         first, last = (data[0].id, data[-1].id) if data else (None, None)
         return VideoList(data=data, first_id=first, last_id=last, has_more=len(jobs) > limit)
 
     @router.get("/{video_id}")
     def retrieve(video_id: str, response: Response) -> VideoObject:
         response.headers["openai-poll-after-ms"] = "500"
-        return video_object(backend, find(video_id))
+        return present(find(video_id))
 
-    @router.get("/{video_id}/content", response_class=FileResponse)
-    def content(video_id: str, variant: Literal["video"] = "video") -> Response:
-        job = find(video_id)
-        if job.status != "completed":
-            raise HTTPException(404, f"{job.id} has no {variant}: its status is {job.status}")
-        return FileResponse(str(backend.storage.local_path(attempt_key(job, "video.mp4"))), media_type="video/mp4")
+    @router.post("/{video_id}/cancel")
+    def cancel(video_id: str) -> VideoObject:
+        """A job that has ended stays as it is."""
+        backend.jobs.cancel(find(video_id).id)
+        return present(find(video_id))
+
+    @router.delete("/{video_id}")
+    def delete(video_id: str) -> VideoDeleted:
+        backend.jobs.delete(find(video_id).id)
+        with suppress(OSError):  # the reaper tries again
+            backend.storage.remove(video_id)
+        log.info("%s deleted", video_id)
+        return VideoDeleted(id=video_id)
+
+    files: dict[int | str, Any] = {
+        code: {"content": {kind: {} for kind in MEDIA_TYPES.values()}} for code in (200, 206)
+    }
+
+    @router.head("/{video_id}/content", include_in_schema=False)
+    @router.get("/{video_id}/content", response_class=Response, responses=files)
+    def download(video_id: str, request: Request, variant: Variant = "video") -> Response:
+        return content(backend.storage, find(video_id), variant, request.headers.get("range"), request.method == "HEAD")
 
     return router

@@ -1,25 +1,47 @@
 import logging
 import signal
 import threading
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from mutoscope.cli.flags import LOADING, MODEL, Flags, with_flags
+from mutoscope.cli.flags import DEVICES, LOADING, LORA_DIR, MODEL, Flags, with_flags
 
 log = logging.getLogger(__name__)
 
-_DATA: Flags = {"data_dir": (Path, "--data-dir", "Jobs and videos. Default ./mutoscope-data.")}
+_DATA: Flags = {
+    "data_dir": (Path, "--data-dir", "Jobs and videos. Default ./mutoscope-data."),
+    "broker_url": (str, "--broker-url", "redis:// or amqp://. Default files in the data folder."),
+    "database_url": (str, "--database-url", "postgresql://. Default SQLite in the data folder."),
+    "storage_url": (str, "--storage-url", "A folder or s3://. Default in the data folder."),
+}
 _LISTENING: Flags = {
     "host": (str, "--host", "Default 127.0.0.1."),
     "port": (int, "--port", "Default 8000; 0 picks a free one."),
+    "allow_unauthenticated": (bool, "--allow-unauthenticated", "Listen beyond loopback without MUTOSCOPE_API_KEY."),
 }
-_WORKING: Flags = {"devices": (str, "--devices", "Such as cuda:0,cuda:1 or cpu,cpu. Default every GPU."), **LOADING}
+_WORKING = DEVICES | LOADING
 
 
 @with_flags(flags=MODEL | _LISTENING | _DATA | _WORKING)
 def serve(flags: dict[str, Any]) -> None:
     """Start the API, and one worker for each device."""
-    from mutoscope.api.app import create_app, listen, serving
+    _run(flags, http=True, workers=True)
+
+
+@with_flags(flags=MODEL | _LISTENING | _DATA | LORA_DIR)
+def api(flags: dict[str, Any]) -> None:
+    """Start the API alone. It serves --model, and whichever models its workers have."""
+    _run(flags, http=True, workers=False)
+
+
+@with_flags(flags=MODEL | _DATA | _WORKING)
+def worker(flags: dict[str, Any]) -> None:
+    """Start one worker for each device, for an API that shares its database, broker and storage."""
+    _run(flags, http=False, workers=True)
+
+
+def _run(flags: dict[str, Any], http: bool, workers: bool) -> None:
     from mutoscope.logs import start_logging
     from mutoscope.models.lookup import default_model, find_model
     from mutoscope.scheduler.backend import Backend
@@ -33,13 +55,21 @@ def serve(flags: dict[str, Any]) -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: stop.set())
     settings = load_settings(**flags)
-    devices = parse_devices(settings.devices)
-    settings.model = settings.model or default_model(devices[0] != "cpu")
-    spec = find_model(settings.model)
-    listener = listen(settings.host, settings.port)
-    backend = Backend(settings)
-    start_reaper(backend)
-    with serving(create_app(backend, spec), listener):
-        log.info("Listening on http://%s:%d", settings.host, listener.getsockname()[1])
-        Supervisor(backend, devices).run(stop)
+    if workers:
+        devices = parse_devices(settings.devices)
+        settings.model = settings.model or default_model(devices[0] != "cpu")
+    spec = find_model(settings.model) if settings.model else None
+    with ExitStack() as stack:
+        if http:
+            from mutoscope.api.server import listen, serving
+
+            listener = listen(settings)
+        backend = Backend(settings)
+        start_reaper(backend)
+        if http:
+            stack.enter_context(serving(backend, spec, listener, local_workers=workers))
+        if workers:
+            Supervisor(backend, devices).run(stop)
+        while not stop.wait(0.2):
+            pass
     log.info("Stopped. Unfinished jobs stay in the queue.")

@@ -8,6 +8,7 @@ import threading
 
 from celery import Celery
 
+from mutoscope.errors import RequestError
 from mutoscope.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -34,11 +35,17 @@ def celery_app(settings: Settings) -> Celery:
         worker_cancel_long_running_tasks_on_connection_loss=False,
     )
     if settings.broker_url:
+        if not settings.broker_url.startswith(
+            ("redis://", "rediss://", "sentinel://", "amqp://", "amqps://", "pyamqp://")
+        ):
+            raise RequestError("the broker URL must start with redis:// or amqp://")
         redis = settings.broker_url.startswith(("redis", "sentinel"))
         # Without remote control, a failed ack leaves a Redis worker alive and deaf.
         app.conf.update(
             broker_url=settings.broker_url, worker_disable_prefetch=redis, worker_enable_remote_control=redis
         )
+        if redis:
+            app.conf.broker_transport_options = {"socket_connect_timeout": 5, "socket_keepalive": True}
     else:
         folder = str(settings.data_dir.absolute() / "broker")
         app.conf.update(

@@ -12,6 +12,8 @@ from sqlalchemy.ext.compiler import compiles
 from mutoscope.errors import RequestError
 
 metadata = sa.MetaData()
+# Without these, a host that vanishes blocks a caller for a quarter of an hour.
+_PATIENCE = {"connect_timeout": 10, "tcp_user_timeout": 30_000, "keepalives_idle": 10, "keepalives_interval": 5}
 
 jobs = sa.Table(
     "jobs",
@@ -34,7 +36,13 @@ jobs = sa.Table(
     sa.Column("completed_at", sa.Double),
     sa.Column("error", sa.JSON(none_as_null=True)),
     sa.Column("report", sa.JSON(none_as_null=True)),
+    sa.Column("output", sa.JSON, nullable=False),  # the whole video's size, frames and seconds
+    sa.Column("origin", sa.JSON(none_as_null=True)),  # of an extension: how many frames it adds, and to what
+    sa.Column("stream", sa.JSON(none_as_null=True)),  # of a stream: its format, and how to reach its viewer
+    sa.Column("idempotency_key", sa.Text, unique=True),
+    sa.Column("body_digest", sa.Text),
     sa.Index("jobs_queue", "status", "model", "rank", "seq"),
+    sa.Index("jobs_ended", "status", "completed_at"),
     sqlite_autoincrement=True,
 )
 
@@ -49,6 +57,13 @@ workers = sa.Table(
     sa.Column("spec", sa.JSON, nullable=False),
     sa.Column("state", sa.Text, nullable=False),
     sa.Column("alive_until", sa.Double, nullable=False),
+)
+
+tallies = sa.Table(
+    "tallies",
+    metadata,
+    *(sa.Column(name, sa.Text, primary_key=True) for name in ("metric", "model", "label", "part")),
+    sa.Column("value", sa.Double, nullable=False),
 )
 
 
@@ -75,13 +90,13 @@ class Database:
     def __init__(self, url: str | Path) -> None:
         self.engine = _connect(url)
 
-    def rows(self, statement: sa.Executable) -> list[Any]:
+    def rows(self, statement: sa.Executable, parameters: dict[str, Any] | None = None) -> list[Any]:
         with self.engine.connect() as connection:
-            result = connection.execute(statement)
+            result = connection.execute(statement, parameters)
             return list(result) if result.returns_rows else []
 
-    def row(self, statement: sa.Executable) -> Any:
-        return next(iter(self.rows(statement)), None)
+    def row(self, statement: sa.Executable, parameters: dict[str, Any] | None = None) -> Any:
+        return next(iter(self.rows(statement, parameters)), None)
 
     def migrate(self) -> None:
         """Bring the schema up to date, in one transaction, one process at a time."""
@@ -109,7 +124,7 @@ def _connect(url: str | Path) -> sa.Engine:
             return sa.create_engine(parsed, isolation_level="AUTOCOMMIT", connect_args={"timeout": 30})
         if parsed.get_backend_name() in ("postgres", "postgresql"):
             parsed = parsed.set(drivername="postgresql+psycopg")
-            return sa.create_engine(parsed, isolation_level="AUTOCOMMIT", pool_pre_ping=True)
+            return sa.create_engine(parsed, isolation_level="AUTOCOMMIT", pool_pre_ping=True, connect_args=_PATIENCE)
     except ImportError:
         raise RequestError("PostgreSQL needs the `postgres` extra: pip install '.[postgres]'") from None
     except (sa.exc.ArgumentError, ValueError):

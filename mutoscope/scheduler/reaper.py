@@ -32,4 +32,14 @@ def start_reaper(backend: Backend) -> None:
             if backend.jobs.waiting(model):
                 backend.bell.ring(model)
 
+    def sweep() -> None:
+        """A record goes only after its files, so that a crash between the two leaves nothing behind for good."""
+        if retention := backend.settings.retention_seconds:
+            for job in backend.jobs.expire(retention):
+                backend.storage.remove(job.id)
+        for job in backend.jobs.deleted():
+            backend.storage.remove(job.id)
+            backend.jobs.forget(job)
+
     every(backend.settings.beat_seconds, reap)
+    every(backend.settings.beat_seconds, sweep)

@@ -3,16 +3,17 @@
 Layout, version 1: `v1/JOB/TOKEN/NAME` for what an attempt wrote, and `v1/JOB/NAME` for what belongs to the job.
 """
 
-import shutil
-from contextlib import suppress
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
 from mutoscope.errors import RequestError
-from mutoscope.media.files import atomic
+from mutoscope.media.files import atomic, make_folder
 
 
 def attempt_key(job: Any, name: str = "") -> str:
@@ -31,26 +32,74 @@ class Storage:
     def local_path(self, key: str) -> Path | None:
         return Path(self._path(key)) if isinstance(self._fs, LocalFileSystem) else None
 
-    def put(self, key: str, content: IO[bytes]) -> None:
+    def put(self, key: str, content: bytes | Path) -> None:
         """Whole, and synced, by the time this returns."""
         path = self.local_path(key)
-        if path is not None:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with atomic(path) as partial, partial.open("wb") as file:
-                shutil.copyfileobj(content, file)
+        with _as_os_errors():
+            if path is None:
+                return self._write(self._path(key), content)
+            make_folder(path.parent)
+            with atomic(path) as partial:
+                self._write(str(partial), content)
+
+    def _write(self, path: str, content: bytes | Path) -> None:
+        if isinstance(content, bytes):
+            self._fs.pipe_file(path, content)
         else:
-            self._fs.pipe_file(self._path(key), content.read())
+            self._fs.put_file(str(content), path)
 
-    def open(self, key: str) -> IO[bytes]:
-        return self._fs.open(self._path(key), "rb")
+    def read(self, key: str, start: int | None = None, end: int | None = None) -> bytes:
+        with _as_os_errors():
+            return self._fs.cat_file(self._path(key), start=start, end=end)
 
-    def read(self, key: str) -> bytes:
-        with self.open(key) as file:
-            return file.read()
+    def find(self, key: str) -> bytes | None:
+        with suppress(FileNotFoundError):
+            return self.read(key)
+        return None
+
+    def size(self, key: str) -> int:
+        with _as_os_errors():
+            return self._fs.size(self._path(key))
+
+    @contextmanager
+    def as_file(self, key: str) -> Iterator[Path]:
+        """Where it lies, or else a copy."""
+        if path := self.local_path(key):
+            path.stat()
+            yield path
+            return
+        with tempfile.TemporaryDirectory() as folder:
+            with _as_os_errors():
+                self._fs.get_file(self._path(key), f"{folder}/file")
+            yield Path(folder, "file")
 
     def remove(self, key: str) -> None:
-        with suppress(FileNotFoundError):
+        with suppress(FileNotFoundError), _as_os_errors():
             self._fs.rm(self._path(key), recursive=True)
 
     def _path(self, key: str) -> str:
         return f"{self._root}/{key}"
+
+
+class StoredClips:
+    """A chain's finished clips. They belong to the job, so that the next attempt finds them."""
+
+    def __init__(self, storage: Storage, job_id: str) -> None:
+        self._storage, self.key = storage, f"{job_id}/clips"
+
+    def load(self, index: int) -> bytes | None:
+        return self._storage.find(f"{self.key}/clip-{index + 1}.npz")
+
+    def save(self, index: int, data: bytes) -> None:
+        self._storage.put(f"{self.key}/clip-{index + 1}.npz", data)
+
+
+@contextmanager
+def _as_os_errors() -> Iterator[None]:
+    """Each remote store has errors of its own."""
+    try:
+        yield
+    except OSError:
+        raise
+    except Exception as error:
+        raise OSError(f"the storage failed: {error}") from error

@@ -6,11 +6,13 @@ from typing import Any, Literal
 
 import sqlalchemy as sa
 
-from mutoscope.models.spec import ModelSpec
+from mutoscope.models.lookup import known_model
+from mutoscope.models.spec import ModelSpec, spec_from_json
 from mutoscope.scheduler.database import Database, Now, jobs, workers
 
-State = Literal["loading", "ready", "gone"]
+State = Literal["loading", "ready", "failing", "gone"]
 _REMEMBERED = 7 * 86400
+_AWAY = 3600
 
 
 class Workers:
@@ -35,6 +37,12 @@ class Workers:
         return self._db.rows(
             query.where(workers.c.state != "gone", workers.c.alive_until > Now()).order_by(workers.c.id)
         )
+
+    def models(self) -> list[ModelSpec]:
+        """Of the workers that are alive or lately were, so that jobs are taken while they restart."""
+        query = sa.select(workers.c.model, workers.c.spec).where(workers.c.alive_until > Now() - _AWAY)
+        specs = {row.model: row.spec for row in self._db.rows(query.order_by(workers.c.alive_until))}
+        return [known_model(name) or spec_from_json(specs[name]) for name in sorted(specs)]
 
     def state(self, worker_id: str) -> State | None:
         row = self._db.row(sa.select(workers.c.state).where(workers.c.id == worker_id))

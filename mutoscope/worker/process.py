@@ -8,6 +8,7 @@ import logging
 import os
 import sys
 import threading
+import time
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -23,6 +24,7 @@ from mutoscope.settings import Settings
 
 if TYPE_CHECKING:
     from mutoscope.engine import Engine
+    from mutoscope.worker.health import Health
 
 log = logging.getLogger("mutoscope.worker")
 CANNOT_START = 3  # the exit status that tells the supervisor not to try again
@@ -43,13 +45,17 @@ class Worker:
         every(settings.beat_seconds, self.heartbeat)
 
         from mutoscope.engine import Engine
+        from mutoscope.worker.health import Health
 
         # Only this worker's GPU is visible, so it is always the first.
         engine = Engine.load(settings.model, device=device.partition(":")[0], **settings.loading())
+        health = Health(engine, backend.storage, self._scratch)
+        if spec.causal:
+            health.works()  # as a warm-up, for the first viewer's first frame
 
         @backend.celery.task(name=WAKE)
         def wake() -> None:
-            self._drain(engine)
+            self._drain(engine, health)
 
         consumer = backend.celery.WorkController(
             hostname=self._id,
@@ -71,18 +77,54 @@ class Worker:
         if job := self._job:
             self._backend.jobs.renew(job)
 
-    def _drain(self, engine: "Engine") -> None:
+    def _drain(self, engine: "Engine", health: "Health") -> None:
         from mutoscope.worker.attempt import Attempt
 
         while True:
             with self._claiming:
-                self._job = self._backend.jobs.claim(engine.model, self._id)
-            if self._job is None:
+                self._job = job = self._backend.jobs.claim(engine.model, self._id)
+            if job is None:
                 return
             try:
-                Attempt(self._backend, engine, self._job, self._scratch).run()
+                attempt = Attempt(self._backend, engine, job, self._scratch)
+                failure = attempt.run()
+                resting = failure is not None and self._failed(job, *failure, health)
+                health.failures *= failure is not None
+                attempt.tidy()
             finally:
                 self._job = None  # if its end could not be written, the lease runs out and it is tried again
+            if resting:
+                self._rest(engine.model, health)
+
+    def _failed(self, job: Job, code: str, message: str, health: "Health") -> bool:
+        """Record a failure, and say whether this worker is to blame."""
+        from mutoscope.worker.health import NOT_ITS_FAULT
+
+        if "CUDA error" in message:  # the context is ruined; the supervisor starts afresh and requeues the job
+            log.error("%s: %s", job.id, message)
+            os._exit(1)
+        peers = [w for w in self._backend.workers.alive() if w.model == job.model and w.id != self._id]
+        alone = all(peer.state == "failing" for peer in peers)
+        resting = code not in NOT_ITS_FAULT and health.should_rest(alone)
+        if resting:
+            self._state = "failing"
+            self.heartbeat()
+        if resting and not alone:
+            self._backend.jobs.recover(self._id, f"failed: {message}")
+        else:
+            self._backend.jobs.fail(job, code, message)
+        return resting
+
+    def _rest(self, model: str, health: "Health") -> None:
+        """Inside the Celery task, so that no wake-up comes here meanwhile."""
+        seconds = self._backend.settings.cool_off_seconds
+        log.error("This worker takes no more jobs until it passes its check, which it tries every %g s.", seconds)
+        self._backend.bell.ring(model)
+        time.sleep(seconds)
+        while not health.works():
+            time.sleep(seconds)
+        self._state = "ready"
+        log.info("This worker passes its check, and takes jobs again.")
 
     def _die_with_supervisor(self) -> None:
         try:

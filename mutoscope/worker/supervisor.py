@@ -36,7 +36,7 @@ class _Child:
             process_group=0,  # Ctrl-C goes to the supervisor alone
         )
         self.pipe = cast(IO[bytes], self.process.stdin)
-        settings = backend.settings.model_dump(mode="json")
+        settings = backend.settings.model_dump(mode="json", exclude={"api_key"})
         orders = {"id": self.id, "device": device, "scratch": str(self.scratch), "settings": settings}
         with suppress(BrokenPipeError):
             self.pipe.write(json.dumps(orders).encode() + b"\n")
@@ -78,7 +78,7 @@ class Supervisor:
         if status == CANNOT_START:
             raise ModelError(f"the worker on {child.device} could not start, for the reason above")
         cause = "hung on one step" if child.hung else f"died ({_describe(status)})"
-        started = self._backend.workers.state(child.id) == "ready"
+        started = self._backend.workers.state(child.id) in ("ready", "failing")
         failed_starts = 0 if started else child.failed_starts + 1
         self._bury(child, blame=None if status == -signal.SIGTERM else cause)
         if failed_starts >= _MAX_FAILED_STARTS:

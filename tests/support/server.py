@@ -13,7 +13,9 @@ import httpx
 
 from tests.support.files import read_video
 
+FAULTS = {"PYTHONPATH": str(Path(__file__).with_name("faults"))}
 QUICK = {"prompt": "a red ball moving left on a black background", "num_inference_steps": 2, "num_frames": 5}
+SLOW = {"prompt": "slow", "num_inference_steps": 20}  # two seconds, on a worker with FAULTS
 
 
 def eventually(check, seconds=90, pause=0.03):
@@ -25,26 +27,27 @@ def eventually(check, seconds=90, pause=0.03):
 
 
 class Server:
-    def __init__(self, folder, *flags, command="serve", env=None, **settings):
+    def __init__(self, folder, *flags, command="serve", env=None, wrapper=(), **settings):
         self.folder = Path(folder)
+        self._wrapper = wrapper
         self.folder.mkdir(parents=True, exist_ok=True)
         self._flags = [command, "--data-dir", str(self.folder / "data"), *map(str, flags)]
         self._env = os.environ | {f"MUTOSCOPE_{k.upper()}": str(v) for k, v in ({"port": 0} | settings).items()}
         self._env |= env or {}
-        self._headers = {"Authorization": f"Bearer {settings['api_key']}"} if "api_key" in settings else {}
+        self.headers = {"Authorization": f"Bearer {settings['api_key']}"} if "api_key" in settings else {}
         self.start()
 
     def start(self):
         """Starts again on the same port."""
         with tempfile.NamedTemporaryFile(dir=self.folder, suffix=".log", delete=False) as log:
             self._log = Path(log.name)
-            command = [sys.executable, "-m", "mutoscope", *self._flags]
+            command = [*self._wrapper, sys.executable, "-m", "mutoscope", *self._flags]
             self.process = subprocess.Popen(command, stderr=log, env=self._env, cwd=self.folder, start_new_session=True)
         if self._flags[0] != "worker":
             eventually(lambda: "Listening on" in self.log or self.process.poll() is not None)
             if found := re.search(r"Listening on http://\S+:(\d+)", self.log):
                 self._env["MUTOSCOPE_PORT"], self.url = found[1], f"http://127.0.0.1:{found[1]}"
-                self.http = httpx.Client(base_url=self.url, headers=self._headers, timeout=60, trust_env=False)
+                self.http = httpx.Client(base_url=self.url, headers=self.headers, timeout=60, trust_env=False)
         return self
 
     @property

@@ -1,4 +1,4 @@
-"""Jobs and workers."""
+"""Jobs, workers and tallies."""
 
 import sqlalchemy as sa
 from alembic import op
@@ -17,11 +17,19 @@ def upgrade() -> None:
         *(sa.Column(name, sa.Text) for name in ("stage", "worker_id")),
         sa.Column("created_at", sa.Double, nullable=False),
         *(sa.Column(name, sa.Double) for name in ("lease_until", "started_at", "stepped_at", "completed_at")),
-        sa.Column("request", sa.JSON, nullable=False),
-        *(sa.Column(name, sa.JSON) for name in ("error", "report")),
+        *(sa.Column(name, sa.JSON, nullable=False) for name in ("request", "output")),
+        sa.Column("idempotency_key", sa.Text, unique=True),
+        sa.Column("body_digest", sa.Text),
+        *(sa.Column(name, sa.JSON) for name in ("error", "report", "origin", "stream")),
         sqlite_autoincrement=True,
     )
     op.create_index("jobs_queue", "jobs", ["status", "model", "rank", "seq"])
+    op.create_index("jobs_ended", "jobs", ["status", "completed_at"])
+    op.create_table(
+        "tallies",
+        *(sa.Column(name, sa.Text, primary_key=True) for name in ("metric", "model", "label", "part")),
+        sa.Column("value", sa.Double, nullable=False),
+    )
     op.create_table(
         "workers",
         sa.Column("id", sa.Text, primary_key=True),

@@ -1,11 +1,8 @@
-"""What the routes answer with."""
+"""What the HTTP routes answer with."""
 
 from typing import Any, Literal
 
 from pydantic import BaseModel
-
-from mutoscope.scheduler.backend import Backend
-from mutoscope.scheduler.jobs import Job
 
 
 class JobError(BaseModel):
@@ -14,6 +11,8 @@ class JobError(BaseModel):
 
 
 class VideoObject(BaseModel):
+    """A job on a server. Times are Unix seconds."""
+
     id: str
     object: Literal["video"] = "video"
     status: Literal["queued", "in_progress", "completed", "failed", "cancelled"]
@@ -41,14 +40,7 @@ class VideoList(BaseModel):
     has_more: bool
 
 
-def video_object(backend: Backend, job: Job) -> VideoObject:
-    return VideoObject(
-        **{name: getattr(job, name) for name in ("id", "status", "progress", "model", "error", "stage", "report")},
-        **{name: job.request[name] for name in ("prompt", "size", "seed")},
-        seconds=f"{job.request['seconds']:.10g}",
-        created_at=int(job.created_at),
-        completed_at=job.completed_at and int(job.completed_at),
-        expires_at=None,
-        queue_position=backend.jobs.position(job) if job.status == "queued" else None,
-        eta_seconds=None,
-    )
+class VideoDeleted(BaseModel):
+    id: str
+    object: Literal["video.deleted"] = "video.deleted"
+    deleted: bool = True

@@ -1,0 +1,79 @@
+"""The socket that the API listens on, and the thread that serves it."""
+
+import ipaddress
+import logging
+import re
+import socket
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import uvicorn
+
+from mutoscope.api.app import create_app
+from mutoscope.api.messages import MAX_START_BYTES
+from mutoscope.errors import RequestError
+from mutoscope.models.spec import ModelSpec
+from mutoscope.scheduler.backend import Backend
+from mutoscope.settings import Settings
+
+log = logging.getLogger(__name__)
+
+
+def listen(settings: Settings) -> socket.socket:
+    host, port = settings.host, settings.port
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        address = str(socket.getaddrinfo(host or "0.0.0.0", port, family)[0][4][0])
+        if not (ipaddress.ip_address(address).is_loopback or settings.keys or settings.allow_unauthenticated):
+            raise RequestError(
+                f"on {host}, anyone who can reach this machine could use its GPUs and read its videos. "
+                "Set MUTOSCOPE_API_KEY, or pass --allow-unauthenticated"
+            )
+        listener = socket.create_server((address, port), family=family, backlog=2048)
+    except (OSError, UnicodeError) as error:
+        raise RequestError(f"cannot listen on {host}:{port}: {getattr(error, 'strerror', error)}") from None
+    # Connections inherit these. Without the first, each answer waits 40 ms for a delayed ACK.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    if hasattr(socket, "TCP_NOTSENT_LOWAT"):  # or megabytes pile up in the kernel for a viewer that has stalled
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, 2**14)
+    return listener
+
+
+def _own_url(settings: Settings, listener: socket.socket, local_workers: bool) -> str:
+    if settings.advertise_url:
+        return re.sub("^http", "ws", settings.advertise_url).rstrip("/")
+    host, port = listener.getsockname()[:2]
+    if ipaddress.ip_address(host).is_unspecified:
+        host = ("::1" if ":" in host else "127.0.0.1") if local_workers else socket.gethostname()
+    return f"ws://{_bracketed(host)}:{port}"
+
+
+def _bracketed(host: str) -> str:
+    return f"[{host}]" if ":" in host else host
+
+
+@contextmanager
+def serving(
+    backend: Backend, default: ModelSpec | None, listener: socket.socket, local_workers: bool
+) -> Iterator[None]:
+    """Serve on a thread, which leaves signals to the caller."""
+    settings = backend.settings
+    config = uvicorn.Config(
+        create_app(backend, default, _own_url(settings, listener, local_workers)),
+        log_config=None,
+        access_log=False,
+        timeout_graceful_shutdown=3,
+        ws_max_size=2 * MAX_START_BYTES,  # above our own limit, which can then answer in words
+        ws_per_message_deflate=False,
+        ws_ping_timeout=2 * settings.stream_idle_seconds,
+    )
+    server = uvicorn.Server(config)
+    thread = threading.Thread(target=server.run, args=([listener],), name="api", daemon=True)
+    thread.start()
+    log.info("Listening on http://%s:%d", _bracketed(settings.host), listener.getsockname()[1])
+    try:
+        yield
+    finally:
+        server.should_exit = True
+        thread.join(10)

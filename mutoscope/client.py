@@ -1,0 +1,185 @@
+"""A small client for a running server."""
+
+import base64
+import os
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, Literal, Self, TypeVar
+from urllib.parse import quote
+
+import httpx
+
+from mutoscope.errors import RenderError, RequestError, ServerError
+from mutoscope.media.files import atomic, prepare_output
+from mutoscope.media.images import image_bytes
+from mutoscope.objects import VideoList, VideoObject
+from mutoscope.request import VideoRequest, parse_request
+
+Result = TypeVar("Result")
+Id = str | VideoObject
+
+
+class Client:
+    """Retries for `retry_seconds` while the server is away or its queue is full. A retry never makes a second job."""
+
+    def __init__(
+        self, url: str = "http://127.0.0.1:8000", api_key: str | None = None, *, retry_seconds: float = 30
+    ) -> None:
+        self._retry_seconds = retry_seconds
+        self._http = httpx.Client(base_url=f"{server_root(url)}/v1", headers=authorisation(api_key), timeout=300)
+
+    def create(
+        self, request: VideoRequest | str | None = None, *, idempotency_key: str | None = None, **fields: Any
+    ) -> VideoObject:
+        """From a request, a prompt, or a request's fields. Images are read here and sent."""
+        return self._submit("videos", wire_fields(request, fields), idempotency_key)
+
+    def extend(
+        self,
+        video: Id | os.PathLike[str] | bytes,
+        request: VideoRequest | str | None = None,
+        *,
+        idempotency_key: str | None = None,
+        **fields: Any,
+    ) -> VideoObject:
+        """Continue a finished job, or a video file. `seconds` is what is added."""
+        if isinstance(video, VideoObject) or (isinstance(video, str) and not os.path.isfile(video)):
+            source: Any = {"id": _id(video)}
+        else:
+            source = _data_url(video if isinstance(video, bytes) else Path(video).read_bytes())
+        return self._submit("videos/extensions", wire_fields(request, fields) | {"video": source}, idempotency_key)
+
+    def get(self, video: Id) -> VideoObject:
+        return VideoObject(**self._call("GET", f"videos/{_id(video)}"))
+
+    def wait(self, video: Id, timeout: float | None = None) -> VideoObject:
+        """Until it completes. Raises RenderError if it fails or is cancelled, and TimeoutError after `timeout`."""
+        began = time.monotonic()
+        while (video := self.get(video)).status in ("queued", "in_progress"):
+            waited = time.monotonic() - began
+            if timeout is not None and waited > timeout:
+                raise TimeoutError(f"{video.id} is still {video.status} after {timeout:g} s")
+            time.sleep(min(1.0, 0.05 + waited / 20))
+        if video.status != "completed":
+            raise RenderError(
+                *((video.error.message, video.error.code) if video.error else ("it was cancelled", "cancelled"))
+            )
+        return video
+
+    def list(self, order: Literal["asc", "desc"] = "desc") -> Iterator[VideoObject]:
+        """Every video, fetched a page at a time."""
+        query: dict[str, Any] = {"order": order, "limit": 100}
+        while True:
+            page = VideoList(**self._call("GET", "videos", params=query))
+            yield from page.data
+            if not page.has_more:
+                return
+            query["after"] = page.last_id
+
+    def download(
+        self,
+        video: Id,
+        path: str | os.PathLike[str],
+        variant: Literal["video", "thumbnail", "spritesheet", "preview"] = "video",
+    ) -> Path:
+        """The file appears whole, or not at all."""
+        prepare_output(path := Path(path))
+
+        def fetch() -> None:
+            with self._http.stream("GET", f"videos/{_id(video)}/content", params={"variant": variant}) as response:
+                _check(response)
+                with atomic(path) as partial, partial.open("wb") as file:
+                    file.writelines(response.iter_bytes())
+
+        self._retrying(fetch)
+        return path
+
+    def cancel(self, video: Id) -> VideoObject:
+        return VideoObject(**self._call("POST", f"videos/{_id(video)}/cancel"))
+
+    def delete(self, video: Id) -> None:
+        self._call("DELETE", f"videos/{_id(video)}")
+
+    def close(self) -> None:
+        self._http.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _submit(self, path: str, body: dict[str, Any], key: str | None) -> VideoObject:
+        return VideoObject(**self._call("POST", path, json=body, headers={"idempotency-key": key or uuid.uuid4().hex}))
+
+    def _call(self, method: str, path: str, **options: Any) -> dict[str, Any]:
+        response = self._retrying(lambda: _check(self._http.request(method, path, **options)))
+        try:
+            return response.json()
+        except ValueError:
+            raise ServerError(
+                f"{self._http.base_url} does not answer as a Mutoscope server", response.status_code
+            ) from None
+
+    def _retrying(self, call: Callable[[], Result]) -> Result:
+        began = time.monotonic()
+        while True:
+            try:
+                return call()
+            except httpx.TransportError as error:
+                failure = ServerError(f"cannot reach {self._http.base_url}: {error}")
+            except ServerError as error:
+                if error.status not in (408, 429, 502, 503, 504):
+                    raise
+                failure = error
+            if (waited := time.monotonic() - began) >= self._retry_seconds:
+                raise failure
+            time.sleep(min(2.0, 0.1 + waited / 4))
+
+
+def server_root(url: str) -> str:
+    """Also from what an OpenAI client is given, which ends in /v1."""
+    root = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
+    try:
+        if httpx.URL(root).host and root.startswith(("http://", "https://", "ws://", "wss://")):
+            return "http" + root[2:] if root.startswith("ws") else root
+    except httpx.InvalidURL:
+        pass
+    raise RequestError(f"must be a URL such as http://127.0.0.1:8000, not {url!r}", "server")
+
+
+def authorisation(api_key: str | None) -> dict[str, str]:
+    key = (api_key or os.environ.get("MUTOSCOPE_API_KEY", "")).split(",")[0].strip()
+    return {"authorization": f"Bearer {key}"} if key else {}
+
+
+def wire_fields(request: VideoRequest | str | None, fields: dict[str, Any]) -> dict[str, Any]:
+    """As JSON, with images as data URLs."""
+    given = request.model_dump(exclude_unset=True) if isinstance(request, VideoRequest) else {"prompt": request}
+    checked = parse_request(given | fields)
+    images = {field: _data_url(image_bytes(source, field)) for field, source in checked._images().items()}
+    return checked.model_dump(mode="json", exclude_unset=True, exclude=set(images)) | images
+
+
+def _data_url(data: bytes) -> str:
+    return f"data:application/octet-stream;base64,{base64.b64encode(data).decode()}"
+
+
+def _id(video: Id) -> str:
+    return quote(video if isinstance(video, str) else video.id, safe="")
+
+
+def _check(response: httpx.Response) -> httpx.Response:
+    if response.is_success:
+        return response
+    response.read()
+    try:
+        error = response.json()["error"]
+        message, code, param = error["message"], error["code"], error["param"]
+    except (ValueError, KeyError, TypeError):
+        message, code, param = f"{response.url} answered {response.status_code}", None, None
+    if response.status_code == 400:
+        raise RequestError(message.removeprefix(f"{param}: "), param)
+    raise ServerError(message, response.status_code, code)

@@ -1,0 +1,21 @@
+"""What a worker and the API say to each other during a stream. The worker dials back, over a WebSocket.
+
+To the API: binary chunks, then the text END. To the worker, JSON: {"allow": frames}, {"prompt", "event_id"}, {"stop"}.
+"""
+
+import json
+from typing import Any
+
+PATH = "/internal/streams"
+SECRET_HEADER, TOKEN_HEADER = "x-stream-secret", "x-claim-token"
+END = "end"
+WINDOW = 24  # frames that a worker may make beyond those that have gone to the viewer
+
+
+def pack_chunk(facts: dict[str, Any], data: bytes) -> bytes:
+    return json.dumps(facts).encode() + b"\n" + data
+
+
+def unpack_chunk(message: bytes) -> tuple[dict[str, Any], bytes]:
+    facts, _, data = message.partition(b"\n")
+    return json.loads(facts), data

@@ -1,0 +1,132 @@
+"""Each fault happens to real processes. An accepted job ends exactly once, completed or with a reason."""
+
+import contextlib
+import os
+import shutil
+import signal
+import sqlite3
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+
+from tests.support.server import FAULTS, SLOW, Server, eventually
+
+CHAIN = {"prompt": "slow chain", "num_frames": 97, "num_inference_steps": 6, "size": "32x32", "seed": 1}
+
+
+@pytest.fixture(scope="module")
+def pair(tmp_path_factory):
+    settings = {"lease_seconds": 2, "step_timeout_seconds": 4, "max_attempts": 2, "cool_off_seconds": 0.5}
+    with Server(tmp_path_factory.mktemp("pair"), "--devices", "cpu,cpu", env=FAULTS, **settings) as server:
+        yield server
+
+
+def ends(server, job):
+    return sum(server.log.count(f"{job} {status}") for status in ("completed", "failed"))
+
+
+def test_a_killed_chain_resumes_at_its_next_clip(pair):
+    whole, broken = pair.ready(2).submit(**CHAIN), pair.submit(**CHAIN)
+    worker = pair.running(broken)
+    files = pair.folder / "data/videos/v1" / broken
+    eventually((files / "clips/clip-1.npz").exists)
+    os.kill(worker["pid"], signal.SIGKILL)
+    assert np.array_equal(pair.frames(whole), pair.frames(broken))
+    assert pair.video(broken)["report"]["resumed_clips"] >= 1 and ends(pair, broken) == 1
+    eventually(lambda: [path.name for path in files.iterdir()] == ["2"])
+
+
+def test_a_frozen_worker_that_wakes_changes_nothing(pair):
+    worker = pair.ready(2).running(job := pair.submit(**SLOW))
+    process = psutil.Process(worker["pid"])
+    while True:  # frozen inside an SQLite write, it would block every writer
+        process.suspend()
+        if not holds_write_lock(pair.folder / "data/jobs.sqlite"):
+            break
+        process.resume()
+    try:
+        finished = pair.finished(job)
+    finally:
+        process.resume()
+    eventually(lambda: f"{job} is no longer this worker's" in pair.log)
+    assert pair.video(job) == finished and ends(pair, job) == 1 and len(pair.frames(job)) == 5
+
+
+def holds_write_lock(path):
+    with contextlib.closing(sqlite3.connect(path, timeout=0.3)) as connection:
+        try:
+            connection.execute("BEGIN IMMEDIATE")
+        except sqlite3.OperationalError:
+            return True
+    return False
+
+
+def test_a_worker_that_fails_every_job_stops_taking_them(pair):
+    pid = pair.ready(2).workers()[0]["pid"]
+    (broken := pair.folder / f"broken-{pid}").touch()
+    jobs = [pair.submit(prompt="slow") for _ in range(6)]
+    assert all(pair.finished(job) for job in jobs)
+    assert pair.log.count(f"[{pid}] This worker takes no more jobs") == 1
+    assert {w["pid"]: w["state"] for w in pair.workers()}[pid] == "failing"
+    broken.unlink()
+    pair.ready(2)
+
+
+def test_a_bad_job_does_not_stop_a_good_worker(pair):
+    for job in [pair.ready(2).submit(prompt="fault: raise") for _ in range(4)]:
+        assert "injected" in pair.finished(job, "failed")["error"]["message"]
+    assert [worker["state"] for worker in pair.workers()] == ["ready", "ready"]
+
+
+def test_a_hung_step_is_killed_and_tried_again(pair):
+    pair.finished(job := pair.submit(prompt="fault: hang"))
+    assert "hung on one step" in pair.log and ends(pair, job) == 1
+
+
+def test_a_wiped_broker_loses_nothing(pair):
+    jobs = [pair.submit(prompt="slow") for _ in range(6)]
+    shutil.rmtree(pair.folder / "data/broker", ignore_errors=True)
+    assert all(pair.finished(job) for job in [*jobs, pair.submit()])
+
+
+def test_a_job_that_kills_its_worker_fails_and_the_queue_moves_on(pair):
+    poison, after = pair.submit(prompt="fault: die"), pair.submit(priority=-1)
+    error = pair.finished(poison, "failed")["error"]
+    assert error["code"] == "worker_lost" and "2 attempts" in error["message"] and "SIGKILL" in error["message"]
+    pair.finished(after)
+
+
+def test_killing_everything_loses_nothing(pair):
+    jobs = [pair.submit(**SLOW), pair.submit(priority=-1)]
+    pair.running(jobs[0])
+    supervisor = psutil.Process(pair.process.pid)
+    for process in (supervisor, *supervisor.children()):
+        process.kill()
+    pair.process.wait()
+    pair.start()
+    assert all(len(pair.frames(job)) == 5 for job in jobs)
+
+
+def test_a_full_disk_fails_jobs_with_the_reason_until_there_is_room(tmp_path):
+    (disk := tmp_path / "disk").mkdir()
+    # In a mount namespace of the server's own, so that nothing outlives it.
+    script = f'mount -t tmpfs -o size=200k tmpfs "{disk}" && exec "$@"'
+    wrapper = ["unshare", "--map-root-user", "--mount", "sh", "-c", script, "sh"]
+    if not shutil.which("unshare") or subprocess.run([*wrapper, "true"], capture_output=True).returncode:
+        pytest.skip("this user may not mount a small disk")
+    with Server(tmp_path, "--devices", "cpu", wrapper=wrapper, storage_url=disk, cool_off_seconds=0.3) as server:
+        frames = server.frames(early := server.submit())
+        filler = Path(f"/proc/{server.process.pid}/root{disk}/filler")
+        with pytest.raises(OSError, match="No space"):
+            filler.write_bytes(bytes(2**20))
+        jobs = [server.submit() for _ in range(5)]
+        for job in jobs[:3]:
+            error = server.finished(job, "failed")["error"]
+            assert error["code"] == "storage_failed" and "No space" in error["message"]
+        assert server.http.get("/readyz").status_code == 503 and server.video(jobs[3])["status"] == "queued"
+        assert np.array_equal(server.frames(early), frames)
+        filler.unlink()
+        assert all(server.finished(job) for job in jobs[3:])

@@ -1,0 +1,117 @@
+"""An API and two workers, as on three hosts: they share only Redis, PostgreSQL and S3."""
+
+import contextlib
+import io
+import json
+import os
+import signal
+from types import SimpleNamespace
+
+import pytest
+import redis
+import sqlalchemy as sa
+from alembic.autogenerate import compare_metadata
+from alembic.migration import MigrationContext
+from PIL import Image
+
+from mutoscope.scheduler.database import Database, metadata
+from mutoscope.worker.devices import device_environment
+from tests.support import services
+from tests.support.server import FAULTS, QUICK, SLOW, Server, eventually
+from tests.support.viewer import Viewer
+from training.judge import judge
+from training.scenes import Scene
+
+
+@pytest.fixture(scope="module")
+def fleet(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("fleet")
+    with contextlib.ExitStack() as stack:
+        broker, database, storage = map(
+            stack.enter_context, (services.redis(), services.postgres(), services.s3(folder / "s3"))
+        )
+        shared = {
+            "broker_url": broker.url,
+            "database_url": database.url,
+            "storage_url": storage.url,
+            "lease_seconds": 4,
+        }
+        shared["env"] = storage.env | FAULTS | {"OMP_NUM_THREADS": "1"}
+        workers = [
+            stack.enter_context(
+                Server(folder / name, "--devices", devices, "--model", name, command="worker", **shared)
+            )
+            for name, devices in (("demo", "cpu,cpu"), ("demo-causal", "cpu"))
+        ]
+        api = stack.enter_context(Server(folder / "api", command="api", api_key="key", **shared))
+        yield SimpleNamespace(api=api.ready(3), workers=workers, broker=broker, database=database, bucket=folder / "s3")
+
+
+def test_a_job_goes_all_the_way_through(fleet):
+    api, scene = fleet.api, Scene("blue", "square", "down", "black")
+    job = api.http.post("/v1/videos", json={"prompt": scene.prompt, "seconds": 2.5, "seed": 1}).json()["id"]
+    assert judge(api.frames(job)).scene == scene
+    url = f"/v1/videos/{job}/content"
+    assert api.http.get(url, headers={"range": "bytes=4-7"}).content == b"ftyp"
+    assert Image.open(io.BytesIO(api.http.get(f"{url}?variant=thumbnail").content)).size == (64, 64)
+    assert (
+        len(api.frames(api.http.post("/v1/videos/extensions", json=QUICK | {"video": {"id": job}}).json()["id"])) == 45
+    )
+    assert list(fleet.bucket.glob(f"**/{job}/**/*.mp4"))
+    api.http.delete(f"/v1/videos/{job}").raise_for_status()
+    assert not list(fleet.bucket.glob(f"**/{job}/**/*.*"))
+    assert 'mutoscope_jobs_ended_total{model="demo",status="completed"} 2' in api.http.get("/metrics").text
+
+
+def test_the_migrations_build_the_schema_on_postgresql(fleet):
+    with Database(fleet.database.url).engine.connect() as connection:
+        assert compare_metadata(MigrationContext.configure(connection), metadata) == []
+
+
+def test_jobs_route_by_model_and_no_busy_worker_holds_one(fleet):
+    api = fleet.api
+    assert [model["id"] for model in api.http.get("/v1/models").json()["data"]] == ["demo", "demo-causal"]
+    api.running(long := api.submit(**SLOW | {"num_inference_steps": 200}))
+    assert all(api.finished(api.submit()) for _ in range(4))
+    with Viewer(api, {"prompt": "a", "model": "demo-causal", "num_frames": 20}) as viewer:
+        viewer.until("session.done")
+    assert len(viewer.frames()) == 20 and f"{viewer.id} started" in fleet.workers[1].log
+    assert api.http.post(f"/v1/videos/{long}/cancel").json()["status"] == "cancelled"
+
+
+def test_a_stopped_and_wiped_broker_loses_nothing(fleet):
+    fleet.broker.stop()
+    jobs = [fleet.api.submit() for _ in range(3)]
+    fleet.broker.start()
+    assert all(fleet.api.finished(job) for job in jobs)
+    jobs = [fleet.api.submit(prompt="slow") for _ in range(8)]
+    with redis.Redis.from_url(fleet.broker.url) as client:
+        assert {
+            json.loads(m)["content-type"] for key in client.keys("mutoscope-demo-*") for m in client.lrange(key, 0, -1)
+        } == {"application/json"}
+        client.flushall()
+    assert all(fleet.api.finished(job) for job in jobs)
+
+
+def test_jobs_outlive_the_api_and_a_database_restart(fleet):
+    fleet.api.running(job := fleet.api.submit(**SLOW))
+    fleet.api.stop(signal.SIGKILL)
+    fleet.database.stop()
+    fleet.database.start()
+    assert len(fleet.api.start().frames(job)) == 5
+
+
+def test_sigterm_hands_the_job_back_at_no_cost(fleet):
+    fleet.api.running(job := fleet.api.submit(**SLOW | {"num_inference_steps": 200}))
+    os.kill(fleet.workers[0].process.pid, signal.SIGTERM)
+    assert fleet.workers[0].process.wait(30) == 0
+    row = Database(fleet.database.url).row(sa.text("SELECT status, attempts FROM jobs WHERE id = :id"), {"id": job})
+    assert tuple(row) == ("queued", 0)
+    eventually(lambda: [worker["model"] for worker in fleet.api.workers()] == ["demo-causal"])
+
+
+def test_each_worker_sees_only_its_own_gpu(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,6")
+    assert [
+        device_environment(d, ["cuda:0", "cuda:1"])["CUDA_VISIBLE_DEVICES"] for d in ("cuda:0", "cuda:1", "cpu")
+    ] == ["4", "6", ""]
