@@ -4,8 +4,8 @@ import sys
 
 import typer
 
-from mutoscope.cli import compare, doctor, models, render, serve
-from mutoscope.errors import ModelError, RenderError, RequestError
+from mutoscope.cli import batch, compare, doctor, extend, models, render, serve, stream
+from mutoscope.errors import ModelError, RenderError, RequestError, ServerError
 from mutoscope.logs import start_logging
 
 app = typer.Typer(
@@ -15,7 +15,18 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (render.render, serve.serve, models.models, doctor.doctor, compare.compare):
+for command in (
+    render.render,
+    extend.extend,
+    batch.batch,
+    stream.stream,
+    serve.serve,
+    serve.api,
+    serve.worker,
+    models.models,
+    doctor.doctor,
+    compare.compare,
+):
     app.command()(command)
 
 
@@ -23,6 +34,6 @@ def main() -> None:
     start_logging()
     try:
         app(prog_name="mutoscope")
-    except (RequestError, ModelError, RenderError, OSError) as error:
+    except (RequestError, ModelError, RenderError, ServerError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, RequestError | ModelError) else 1)

@@ -1,0 +1,1 @@
+"""Prompt files, and runs of them that resume."""

@@ -1,0 +1,124 @@
+"""What a batch has written. `manifest.jsonl`, version 1, has one JSON object for each video.
+
+During a run, lines are only added, and a later one for the same output wins. A video's line is synced before the
+video takes its name, and holds its SHA-256, so a file counts as finished, or as ours, only by its content.
+"""
+
+import hashlib
+import json
+import os
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+from mutoscope.batch.plan import Item
+from mutoscope.errors import RequestError
+from mutoscope.media.files import atomic
+from mutoscope.request import IMAGES
+
+VERSION = 1
+NAME = "manifest.jsonl"
+_START = b'{"version": '
+Record = dict[str, Any]
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+class Manifest:
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._path = folder, folder / NAME
+        self._history: dict[str, list[Record]] = defaultdict(list)
+        for record in self._read():
+            self._history[record["output"]].append(record)
+
+    def _read(self) -> list[Record]:
+        records: list[Record] = []
+        for line in self._path.read_bytes().splitlines() if self._path.exists() else ():
+            try:
+                record = json.loads(line)
+            except ValueError:
+                if _START.startswith(line.strip(b"\0")[: len(_START)]) or records:  # cut short by a crash
+                    continue
+                record = None
+            if not isinstance(record, dict) or not isinstance(record.get("version"), int):
+                raise RequestError(f"{self._path} was not written by a batch; move it, or choose another folder")
+            if record["version"] > VERSION:
+                raise RequestError(f"{self._path} was written by a newer Mutoscope")
+            if isinstance(record.get("output"), str):
+                records.append(record)
+        return records
+
+    def outputs(self) -> list[str]:
+        return list(self._history)
+
+    def latest(self, output: str) -> Record | None:
+        return self._history[output][-1] if self._history.get(output) else None
+
+    def made(self) -> dict[str, list[str]]:
+        """For each digest, the outputs that were once made from it."""
+        found = defaultdict(list)
+        for output, records in self._history.items():
+            for digest in {record.get("digest") for record in records if "sha256" in record}:
+                found[str(digest)].append(output)
+        return found
+
+    def holding(self, output: str) -> Record | None:
+        """The record of the video that now has this name, if we wrote it and it is whole."""
+        path, records = self._folder / output, [r for r in self._history.get(output, ()) if "sha256" in r]
+        digest = records and path.is_file() and file_digest(path)
+        return next((record for record in reversed(records) if record["sha256"] == digest), None)
+
+    def may_write(self, output: str) -> bool:
+        """Whether the name is free, or holds a video of ours, whole or cut short."""
+        path = self._folder / output
+        if not os.path.lexists(path):
+            return True
+        if path.is_symlink() or not path.is_file():
+            return False
+        longest = max((record.get("bytes", 0) for record in self._history.get(output, ())), default=0)
+        return bool(self.holding(output)) or (path.stat().st_size < longest and _is_torn_mp4(path))
+
+    def add(self, item: Item, status: str, **facts: Any) -> None:
+        images = {k: "data:" for k, v in item.settings.items() if k in IMAGES and str(v).startswith("data:")}
+        head = {"version": VERSION, "output": item.output, "status": status, "source": item.where}
+        record = head | item.settings | images | {"extra": item.extra, "digest": item.digest, "error": None} | facts
+        with self._path.open("a+b") as file:
+            file.seek(max(0, file.tell() - 1))
+            file.write((b"" if file.read(1) in (b"", b"\n") else b"\n") + _line(record))
+            file.flush()
+            os.fsync(file.fileno())
+        self._history[item.output].append(record)
+
+    def compact(self, items: list[Item]) -> None:
+        """One line for each video, in the plan's order, after the lines that still vouch for an older file."""
+        older: list[Record] = []
+        planned, current = {item.output for item in items}, []
+        for output in self._history.keys() - planned:
+            older += filter(None, [self.holding(output)])
+        for item in items:
+            if latest := self.latest(item.output):
+                if len(self._history[item.output]) > 1 and (held := self.holding(item.output)) and held is not latest:
+                    older.append(held)
+                current.append(latest | {"source": item.where, "extra": item.extra})
+        with atomic(self._path) as partial:
+            partial.write_bytes(b"".join(map(_line, sorted(older, key=lambda record: record["output"]) + current)))
+
+
+def _line(record: Record) -> bytes:
+    return json.dumps(record, ensure_ascii=False, default=str).encode(errors="backslashreplace") + b"\n"
+
+
+def _is_torn_mp4(path: Path) -> bool:
+    """It begins as ours do, but ends before its last box does."""
+    size, at, kind = path.stat().st_size, 0, b""
+    with path.open("rb") as file:
+        if not b"\0\0\0 ftypisom".startswith(file.read(12)):
+            return False
+        while at + 8 <= size:
+            file.seek(at)
+            length, kind = int.from_bytes(file.read(4)), file.read(4)
+            at += max(8, length)
+    return at != size or kind != b"mdat"

@@ -1,0 +1,77 @@
+"""File names that are legal on Windows, macOS and Linux."""
+
+import hashlib
+import re
+import string
+import unicodedata
+from typing import Any
+
+from mutoscope.errors import RequestError
+
+_ILLEGAL = r'[<>:"/\\|?*\x00-\x1f\x7f\ud800-\udfff]'
+_RESERVED = re.compile(r"(con|prn|aux|nul|com[0-9¹²³]|lpt[0-9¹²³]) *(\.|$)", re.I)
+_MAX_BYTES = 255
+
+
+def short_digest(text: str, length: int = 8) -> str:
+    return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()[:length]
+
+
+def slug(prompt: str) -> str:
+    """Its first words, in any script."""
+    text = unicodedata.normalize("NFKC", prompt[:200]).lower()
+    kept = text if text.isascii() else "".join(c if unicodedata.category(c)[0] in "LMN" else " " for c in text)
+    words = re.sub(r"[^a-z0-9\x80-\U0010ffff]+", "-", kept).strip("-")
+    return _cut(words[:60], 120).rstrip("-") or "video"
+
+
+def folded(name: str) -> str:
+    """Names that a disk may take for the same."""
+    return unicodedata.normalize("NFC", name).casefold()
+
+
+def safe(value: Any) -> Any:
+    """A value can never add a folder to a name."""
+    return value if isinstance(value, int | float) else re.sub(_ILLEGAL, "_", str(value))
+
+
+class Template:
+    def __init__(self, text: str) -> None:
+        self._text = text.replace("\\", "/") + ("" if text.lower().endswith(".mp4") else ".mp4")
+        try:
+            parts = list(string.Formatter().parse(self._text))
+        except ValueError as error:
+            raise RequestError(str(error), "name") from None
+        self.fields = {field for _, field, _, _ in parts if field is not None}
+        if any(not re.fullmatch(r"[^.\[\d][^.\[]*", field) for field in self.fields):
+            raise RequestError("a field must be a plain name, such as {prompt}", "name")
+        if any(not re.fullmatch(r"0?\d{0,2}(\.\d{1,3})?[dfgs]?", spec or "") for _, _, spec, _ in parts):
+            raise RequestError("a format must be a width or a precision, such as {row:04} or {prompt:.40}", "name")
+        outline = "".join(literal + "x" * (field is not None) for literal, field, _, _ in parts)
+        if re.match("/|~/|[A-Za-z]:", outline) or ".." in outline.split("/"):
+            raise RequestError(f"{text!r} would lie outside the output folder", "name")
+        if illegal := re.search(_ILLEGAL, outline.replace("/", "")):
+            raise RequestError(f"{illegal[0]!r} is not legal in a file name on Windows", "name")
+
+    def fill(self, values: dict[str, Any]) -> str:
+        try:
+            name = self._text.format_map({field: safe(values[field]) for field in self.fields})
+        except KeyError as error:
+            raise RequestError(f"this row has no {error}; it has {', '.join(values)}", "name") from None
+        except ValueError as error:
+            raise RequestError(str(error), "name") from None
+        if ".." in name.split("/"):
+            raise RequestError(f"{name!r} would lie outside the output folder", "name")
+        return "/".join(_legal(part) for part in name.split("/") if part not in ("", "."))
+
+
+def _legal(part: str) -> str:
+    part = re.sub(r"^\.|[. ]$", "_", part)  # hidden names are ours, and Windows drops a final dot
+    part = f"_{part}" if _RESERVED.match(part) else part
+    if len(part.encode()) > _MAX_BYTES:
+        return f"{_cut(part, 190)}~{short_digest(part)}~{part[-12:]}"
+    return part
+
+
+def _cut(text: str, size: int) -> str:
+    return text.encode()[:size].decode(errors="ignore")

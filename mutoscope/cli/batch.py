@@ -1,0 +1,125 @@
+import functools
+import json
+import logging
+import signal
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from mutoscope.cli.flags import DEVICES, ENGINE, REQUEST, with_flags
+from mutoscope.errors import RequestError
+
+if TYPE_CHECKING:
+    from mutoscope.batch.bars import Bars
+    from mutoscope.batch.folder import Folder
+    from mutoscope.batch.plan import Item, Planner
+
+log = logging.getLogger(__name__)
+_NAME_HELP = "A template, from {prompt}, {slug}, {id}, {index}, {sample}, {row}, any field or any column."
+
+
+@with_flags(fields=REQUEST, engine=DEVICES | ENGINE)
+def batch(
+    file: Annotated[Path, typer.Argument(help="Text, CSV, TSV, JSON, JSON Lines, YAML or xlsx; - for standard input.")],
+    fields: dict[str, Any],
+    engine: dict[str, Any],
+    output: Annotated[Path, typer.Option("--output", "-o", help="The folder to write.")] = Path("videos"),
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Print each planned video as JSON, and load no weights.")
+    ] = False,
+    samples: Annotated[int, typer.Option(min=1, max=10_000, help="Videos for each row.")] = 1,
+    name: Annotated[str, typer.Option(help=_NAME_HELP)] = "{slug}-{id}.mp4",
+    server: Annotated[str | None, typer.Option(help="Render on this running server.")] = None,
+) -> None:
+    """Render a file of prompts. Run it again to render only what is missing, failed or changed."""
+    from mutoscope.batch.names import Template
+    from mutoscope.batch.plan import Planner
+    from mutoscope.request import parse_request
+
+    parse_request({"prompt": "-", **fields})  # so that a bad flag is named once, not for every row
+    planner = functools.partial(Planner, file.parent, fields, template=Template(name), samples=samples)
+    planning, render = _on_server(server, engine, planner) if server else _on_devices(engine, planner)
+    items = _plan(file, planning)
+    if dry_run:
+        lines = (
+            json.dumps({**item.settings, "output": str(output / item.output), "extra": item.extra}, default=str)
+            for item in items
+        )
+        sys.stdout.writelines(f"{line}\n" for line in lines)
+    else:
+        _run(items, output, render)
+
+
+Render = Callable[[list["Item"], "Folder", "Bars"], None]
+
+
+def _on_devices(flags: dict[str, Any], planner: Callable[..., "Planner"]) -> tuple["Planner", Render]:
+    from mutoscope.batch.local import render_locally
+    from mutoscope.models.lookup import default_model, find_model
+    from mutoscope.settings import load_settings
+    from mutoscope.worker.devices import parse_devices
+
+    settings = load_settings(**flags)
+    devices = parse_devices(flags.get("device") or settings.devices)
+    find = functools.cache(lambda model: find_model(model or settings.model or default_model(devices[0] != "cpu")))
+    planning = planner(find, lora_dir=settings.lora_dir, engine=f"{settings.dtype or ''}{' fp8' * settings.fp8}")
+    return planning, functools.partial(render_locally, devices=devices, loading=settings.loading())
+
+
+def _on_server(url: str, flags: dict[str, Any], planner: Callable[..., "Planner"]) -> tuple["Planner", Render]:
+    from mutoscope.batch.remote import Remote, served_models
+    from mutoscope.client import Client
+    from mutoscope.models.resolve import pick_served
+
+    if flags:
+        raise RequestError(f"--{next(iter(flags)).replace('_', '-')} has no effect with --server, which has its own")
+    client = Client(url, retry_seconds=3)
+    find = functools.partial(pick_served, served_models(client))
+    client._retry_seconds = 0  # the batch has other things to do while the queue is full
+    return planner(find, remote=True), lambda items, folder, bars: Remote(items, folder, bars, client).run()
+
+
+def _plan(file: Path, planner: "Planner") -> list["Item"]:
+    from mutoscope.batch.reading import MAX_BYTES, read_rows
+
+    piped = str(file) == "-"
+    try:
+        with sys.stdin.buffer if piped else file.open("rb") as source:
+            data = source.read(MAX_BYTES + 1)
+        return planner.plan(read_rows(data, file.suffix))
+    except (OSError, RequestError) as error:
+        raise RequestError(f"{'standard input' if piped else file}: {getattr(error, 'strerror', error)}") from None
+
+
+def _run(items: list["Item"], output: Path, render: Render) -> None:
+    from mutoscope.batch.bars import Bars
+    from mutoscope.batch.folder import open_folder
+    from mutoscope.cli.local import progress_bars
+
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    interrupted = False
+    with open_folder(output, items) as folder:
+        missing = folder.missing()
+        try:
+            if missing:
+                with progress_bars() as display:
+                    render(missing, folder, Bars(display, missing))
+        except KeyboardInterrupt:
+            interrupted = True
+        finally:
+            folder.close()
+            _summarise(folder, len(items), len(missing))
+    print(output / "index.html")
+    raise typer.Exit(130 if interrupted else 1 if folder.failures else 0)
+
+
+def _summarise(folder: "Folder", planned: int, missing: int) -> None:
+    failed = len(folder.failures)
+    for item, message in folder.failures:
+        log.error("failed: %s (%s): %s", item.where, item.output, message)
+    left = missing - folder.rendered - failed
+    rest = f", {left} left" * (left > 0) + ". Run the same command again to go on" * (left + failed > 0)
+    log.info("%d rendered, %d already done, %d failed%s.", folder.rendered, planned - missing, failed, rest)
