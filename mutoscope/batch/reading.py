@@ -27,9 +27,12 @@ def read_rows(data: bytes, suffix: str = "") -> list[Row]:
 def _read_text(text: str, suffix: str) -> list[Row]:
     if text.lstrip().startswith(("{\\rtf", "%PDF")):
         raise RequestError("this is a formatted document; save it as plain text")
-    if _is_json(text, suffix):
+    # As pasted from a chat. Lines are blanked, not dropped, so that their numbers hold.
+    if fenced := re.fullmatch(r"(\s*)```\w*(\n.*\n)```\s*", text, re.S):
+        text = fenced[1] + fenced[2]
+    if _is_json(uncommented := re.sub(r"^[ \t]*(//|#).*", "", text, flags=re.M), suffix):
         try:
-            return read_json(text)
+            return read_json(uncommented)
         except RequestError:
             if suffix not in (".yaml", ".yml"):  # whose flow style starts the same way
                 raise

@@ -3,6 +3,7 @@
 import csv
 import io
 import itertools
+import logging
 import re
 import warnings
 import zipfile
@@ -12,6 +13,8 @@ from typing import Any
 from mutoscope.batch.rows import PROMPT_NAMES, Row, field_for, holds_prompts
 from mutoscope.errors import RequestError
 
+log = logging.getLogger(__name__)
+_TOTAL = r"(?i)\s*((grand )?totals?|sum|average):?\s*"
 _DELIMITERS = "\t;,|"
 _SEARCH = 50  # lines, among which the header must be
 _MAX_UNZIPPED = 512 * 2**20
@@ -121,6 +124,8 @@ def _rows(lines: Iterable[Line]) -> list[Row]:
         surplus = not all(map(_blank, cells[width:]))
         problem = f"has more cells than the header's {width}; put quotes round a cell that holds the separator"
         rows.append(Row(where, named, problem if surplus else None))
+    if rows and any(holds_prompts(name) and re.fullmatch(_TOTAL, str(cell)) for name, cell in rows[-1].cells):
+        log.warning("%s looks like a row of totals, but is taken as a prompt.", rows[-1].where.capitalize())
     return rows
 
 

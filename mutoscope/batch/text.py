@@ -23,6 +23,7 @@ def decode(data: bytes) -> str:
     except UnicodeDecodeError as error:
         raise RequestError(f"line {data.count(10, 0, error.start) + 1} is not valid {encoding}; {_ADVICE}") from None
     text = re.sub("\r*\n|\r", "\n", text.rstrip("\x1a\0").replace("\ufeff", ""))
+    text = text.replace("\xa0", " ")
     if re.search("[\0-\x08]", text):
         raise RequestError("this is not a text file or an xlsx workbook")
     return text

@@ -10,6 +10,7 @@ from mutoscope.batch.rows import Row, field_for, holds_prompts
 from mutoscope.errors import RequestError
 
 _SPACE = re.compile(r"[\s,]*")
+_HINT = "Indent with spaces, and quote a prompt that holds a colon"
 _MAX_NODES = 2_000_000  # aliases can make a small file enormous
 
 
@@ -75,9 +76,7 @@ def read_yaml(text: str) -> list[Row] | None:
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
         reason = getattr(error, "problem", None) or getattr(error, "reason", error)
-        raise RequestError(
-            f"{f'line {mark.line + 1}: ' if mark else ''}not valid YAML: {reason}. Quote a prompt that holds a colon"
-        ) from None
+        raise RequestError(f"{f'line {mark.line + 1}: ' if mark else ''}not valid YAML: {reason}. {_HINT}") from None
     except RecursionError:
         raise RequestError("the YAML is nested too deeply, or refers to itself") from None
 

@@ -57,6 +57,7 @@ SAVED = {
     "empty rows": CLEAN.replace("1.5\n", "1.5,,\n,,\n\n") + "\n\n",
     "numbers": CLEAN.replace("42", '" 42.0"').replace("1.5", '"1.50"'),
     "json": json.dumps(ROWS, indent=1),
+    "json from a chat": f"```json\n// shots\n{json.dumps(ROWS)}\n```\n",
     "json wrapped": json.dumps({"title": "x", "videos": ROWS}),
     "json lines": "\n\n".join(json.dumps({k.upper(): str(v) for k, v in row.items()}) for row in ROWS),
     "yaml": "# shots\n" + yaml.safe_dump(ROWS),
