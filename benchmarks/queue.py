@@ -1,0 +1,114 @@
+"""The queue's promise and its latency. With no URLs it uses the embedded stack; give it an empty database."""
+
+import argparse
+import itertools
+import os
+import random
+import re
+import signal
+import statistics
+import time
+from collections import Counter
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import sqlalchemy as sa
+
+from benchmarks.deployment import Deployment, deployed
+from mutoscope import Client
+from mutoscope.scheduler.database import Database, jobs
+
+TINY = {"prompt": "a red ball", "size": "16x16", "num_frames": 1, "num_inference_steps": 2, "guidance_scale": 1}
+
+
+def submit(server: Deployment) -> str:
+    return server.http.post("/v1/videos", json=TINY).raise_for_status().json()["id"]
+
+
+def unfinished(server: Deployment) -> bool:
+    return any(
+        server.http.get(f"/v1/videos?limit=1&status={s}").json()["data"] for s in ("queued", "in_progress", "queued")
+    )
+
+
+def kills(count: int, stack: dict[str, Any]) -> None:
+    rng, killed = random.Random(0), 0
+    with deployed("serve", "--model", "demo", "--devices", "cpu,cpu,cpu", workers=3, **stack) as server:
+        ids = [submit(server) for _ in range(count)]
+        while unfinished(server):
+            if busy := [worker["pid"] for worker in server.workers() if worker["video_id"]]:
+                with suppress(ProcessLookupError):
+                    os.kill(int(str(rng.choice(busy))), signal.SIGKILL)
+                    killed += 1
+            time.sleep(rng.uniform(4, 8))
+        log = (server.folder / "log").read_text()
+        ends = Counter(re.findall(r"(video_\w+) (?:completed|failed)", log))
+        statuses = Counter(server.http.get(f"/v1/videos/{job}").json().get("status") for job in ids)
+        whole = sum(b"moov" in server.http.get(f"/v1/videos/{job}/content").content for job in ids)
+    again = len(re.findall("started, attempt [2-9]", log))
+    print(f"{count} jobs, {killed} kills, {again} begun again: {dict(statuses)}")
+    print(f"lost {count - whole}, finished twice {sum(times > 1 for times in ends.values())}")
+
+
+def pick_up(stack: dict[str, Any]) -> None:
+    with deployed("serve", "--model", "demo", "--devices", "cpu", workers=1, **stack) as server:
+        client, database = Client(server.url), Database(stack.get("database_url") or server.folder / "data/jobs.sqlite")
+
+        def times(job: str) -> Any:
+            client.wait(job)
+            return database.row(sa.select(jobs.c.started_at, jobs.c.completed_at).where(jobs.c.id == job))
+
+        waits = []
+        for _ in range(30):
+            time.sleep(random.uniform(0.1, 0.2))
+            sent = time.time()
+            waits.append(times(submit(server)).started_at - sent)
+        burst = [times(job) for job in [submit(server) for _ in range(60)]]
+    gaps = [after.started_at - before.completed_at for before, after in itertools.pairwise(burst)]
+    wait, gap = (1000 * statistics.median(values) for values in (waits, gaps))
+    print(f"submit to start {wait:.0f} ms, gap between jobs {gap:.0f} ms")
+
+
+def depth(stack: dict[str, Any]) -> None:
+    """The newest job is polled, which has the most ahead of it. The queue is short, then long, then short again."""
+    with deployed("api", "--model", "demo", **stack) as server:
+
+        def sample() -> list[tuple[float, float]]:
+            found = []
+            for _ in range(300):
+                began, job, middle = time.perf_counter(), submit(server), time.perf_counter()
+                server.http.get(f"/v1/videos/{job}").raise_for_status()
+                found.append((middle - began, time.perf_counter() - middle))
+                server.http.post(f"/v1/videos/{job}/cancel")
+            return found
+
+        ids = [submit(server) for _ in range(100)]
+        short = sample()
+        ids += [submit(server) for _ in range(9900)]
+        long = sample()
+        database = Database(stack.get("database_url") or server.folder / "data/jobs.sqlite")
+        database.rows(
+            jobs.update().where(jobs.c.id.in_(ids[100:])).values(status="cancelled", completed_at=time.time())
+        )
+        later = sample()
+    for index, name in enumerate(("submit", "poll")):
+        few, many, again = (1000 * statistics.median(pair[index] for pair in pairs) for pairs in (short, long, later))
+        print(f"{name}: {few:.2f} ms with 100 queued ({again:.2f} afterwards), {many:.2f} ms with 10,000", end="")
+        print(f": {many / few:.2f}x")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("part", choices=["kills", "pick-up", "depth"])
+    parser.add_argument("--jobs", type=int, default=1000)
+    parser.add_argument("--broker-url")
+    parser.add_argument("--database-url")
+    args = parser.parse_args()
+    stack = {name: url for name in ("broker_url", "database_url") if (url := getattr(args, name))}
+    parts: dict[str, Any] = {"kills": partial(kills, args.jobs), "pick-up": pick_up, "depth": depth}
+    parts[args.part](stack)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,108 @@
+"""`demo-causal` through the real server, beside the engine alone; and what the KV cache saves at Wan 1.3B's width."""
+
+import argparse
+import json
+import statistics
+import time
+from typing import Any
+
+import torch
+from diffusers import WanTransformer3DModel
+from websockets.sync.client import connect
+
+from benchmarks.deployment import deployed
+from benchmarks.measure import CPU, default_device, describe, interleaved, resident_peak
+from mutoscope import Engine, Frames, VideoRequest
+from mutoscope.attention._dense import dense_attention
+from mutoscope.extend.kv_cache import KvCache
+from mutoscope.models.spec import Causal
+from mutoscope.pipeline.parts import pick_dtype
+from mutoscope.pipeline.transformer import Context, Transformer
+from training.scenes import SCENES
+
+FRAMES = 720
+
+
+def served(url: str, kind: str, prompt: str) -> tuple[float, float]:
+    """Seconds from connecting to the first frame's bytes, and frames a second from then on."""
+    began, arrivals, counts = time.perf_counter(), [], []
+    with connect(f"ws{url[4:]}/v1/realtime/video", proxy=None) as socket:
+        socket.send(json.dumps({"type": "session.start", "prompt": prompt, "num_frames": FRAMES, "format": kind}))
+        for message in socket:
+            if isinstance(message, bytes):
+                arrivals.append(time.perf_counter())
+            elif "num_frames" in (fields := json.loads(message)):
+                counts.append(fields["num_frames"])
+    if sum(counts) != FRAMES:
+        raise RuntimeError(f"the stream ended early: {message!r}")
+    return arrivals[0] - began, sum(counts[1:]) / (arrivals[-1] - arrivals[0])
+
+
+def alone(engine: Engine, prompt: str, frames: int = FRAMES) -> list[float]:
+    """When each latent frame's pixels came."""
+    events = engine.generate(VideoRequest(prompt=prompt, num_frames=frames))
+    return [time.perf_counter() for event in events if isinstance(event, Frames)]
+
+
+def server(rounds: int) -> None:
+    engine, own = Engine.load("demo-causal", device="cpu"), []
+    results: dict[str, list[tuple[float, float, float]]] = {"m4s": [], "jpeg": []}
+    alone(engine, "a warm-up", 50)
+    with deployed("serve", "--model", "demo-causal", "--devices", "cpu", workers=1) as deployment:
+        for scene in SCENES[:rounds]:
+            times = alone(engine, scene.prompt)
+            own.append((FRAMES - 1) / (times[-1] - times[0]))
+            for kind, rows in results.items():
+                first, rate = served(deployment.url, kind, scene.prompt)
+                rows.append((first, rate, rate / own[-1]))
+    print(f"{describe(CPU)}; the engine alone: {statistics.median(own):.0f} fps")
+    for kind, rows in results.items():
+        first, rate, share = map(statistics.median, zip(*rows, strict=True))
+        print(f"{kind:5} first frame in {first:.2f} s, {rate:.0f} fps, {share:.0%} of the engine's rate")
+
+    alone(engine, "a", 400)
+    before, times = resident_peak(), alone(engine, "a", 4 * 1500)
+    early, late = (statistics.median(times[n + 3] - times[n] for n in range(at, at + 200, 3)) for at in (30, 1290))
+    print(f"past 1,024 latent frames: {late / early:.2f}x the time a block, {resident_peak() / before:.3f}x the memory")
+
+
+@torch.no_grad()
+def cache() -> None:
+    """One layer, on the last block of a full window at 480p. Without a cache, the whole window runs again."""
+    device = default_device()
+    dtype, causal = pick_dtype(None, device), Causal(3, 21)
+    stock: Any = WanTransformer3DModel(num_attention_heads=12, ffn_dim=8960, num_layers=1).to(device)
+    for name, parameter in stock.named_parameters():
+        if not any(part in stock._keep_in_fp32_modules for part in name.split(".")):
+            parameter.data = parameter.data.to(dtype)
+    model, context = Transformer.adopt(stock), Context(torch.randn(1, 100, 4096, device=device))
+    latents, timestep = torch.randn(1, 16, 21, 60, 104, device=device, dtype=dtype), torch.zeros(1, 1, device=device)
+    keys = KvCache(causal, lambda q, k, v, site: q)  # filled without attending, which only saves time
+    model(latents, timestep, context, keys)
+    keys._dense, keys.start = dense_attention, 18
+
+    def block_causal(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, site: Any) -> torch.Tensor:
+        size = q.shape[1] // 7
+        return torch.cat(
+            [dense_attention(q[:, n - size : n], k[:, :n], v[:, :n]) for n in range(size, 8 * size, size)], 1
+        )
+
+    contenders = {
+        "with the cache": lambda: model(latents[:, :, 18:], timestep, context, keys, start=18),
+        "without": lambda: model(latents, timestep, context, block_causal),
+    }
+    times = interleaved(contenders, 1, device, warm_up=device.type == "cuda")
+    print(describe(device), *(f"{name}: {taken:.2f} s" for name, taken in times.items()), sep="; ")
+    print(f"{times['without'] / times['with the cache']:.1f}x")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--cache", action="store_true", help="time the cache, in place of the server")
+    parser.add_argument("--rounds", type=int, default=5)
+    args = parser.parse_args()
+    return cache() if args.cache else server(args.rounds)
+
+
+if __name__ == "__main__":
+    main()
