@@ -7,6 +7,8 @@ import re
 import threading
 
 from celery import Celery
+from celery.worker.consumer import Consumer
+from kombu import Exchange, Queue
 
 from mutoscope.errors import RequestError
 from mutoscope.settings import Settings
@@ -14,11 +16,21 @@ from mutoscope.settings import Settings
 log = logging.getLogger(__name__)
 WAKE = "mutoscope.wake"
 _ENOUGH = 16  # so many unanswered wake-ups mean that every worker is busy, and each looks for more when done
+# A worker holds its wake-up until the queue is empty, and RabbitMQ would cut it off after 30 minutes.
+# From 4.3 it also refuses the prefetch mode that Celery uses for any other type of queue.
+_RABBITMQ = {"x-consumer-timeout": 365 * 86_400_000, "x-queue-type": "quorum"}
 
 
-def queue_name(model: str) -> str:
+def queue_for(app: Celery, model: str) -> Queue:
     readable = re.sub(r"[^a-z0-9]+", "-", model.lower())[-40:].strip("-")
-    return f"mutoscope-{readable}-{hashlib.sha256(model.encode()).hexdigest()[:8]}"
+    name = f"mutoscope-{readable}-{hashlib.sha256(model.encode()).hexdigest()[:8]}"
+    return app.amqp.queues.add(Queue(name, Exchange(name), name, queue_arguments=_RABBITMQ))
+
+
+class _Consumer(Consumer):
+    class Blueprint(Consumer.Blueprint):
+        # No task is ever delayed, and that step would add 28 queues to RabbitMQ.
+        default_steps = tuple(step for step in Consumer.Blueprint.default_steps if "delayed_delivery" not in step)
 
 
 def celery_app(settings: Settings) -> Celery:
@@ -30,6 +42,7 @@ def celery_app(settings: Settings) -> Celery:
         task_ignore_result=True,
         task_publish_retry=False,
         worker_prefetch_multiplier=1,
+        worker_consumer=_Consumer,
         broker_connection_max_retries=None,
         broker_connection_retry_on_startup=True,
         worker_cancel_long_running_tasks_on_connection_loss=False,
@@ -72,23 +85,23 @@ class Bell:
 
     def _run(self) -> None:
         while True:
-            name = queue_name(self._rings.get())
+            model = self._rings.get()
             try:
-                self._publish(name)
+                self._publish(queue_for(self._app, model))
                 self._failing = False
             except Exception as error:
                 if not self._failing:
                     log.warning("The broker cannot be reached (%s). Jobs are safe, and start when it is back.", error)
                 self._failing = True
 
-    def _publish(self, name: str) -> None:
+    def _publish(self, target: Queue) -> None:
         with self._app.pool.acquire(block=True) as connection:
             try:
                 connection.ensure_connection(max_retries=0)
-                bound = self._app.amqp.queues[name](connection.default_channel)
+                bound = target(connection.default_channel)
                 bound.declare()
                 if bound.queue_declare().message_count < _ENOUGH:
-                    self._app.send_task(WAKE, queue=name, connection=connection)
+                    self._app.send_task(WAKE, queue=target, connection=connection)
             except Exception:
                 connection.collect()
                 raise

@@ -16,7 +16,7 @@ from mutoscope.errors import ModelError, RenderError, RequestError
 from mutoscope.logs import start_logging
 from mutoscope.models.lookup import find_model
 from mutoscope.scheduler.backend import Backend
-from mutoscope.scheduler.bell import WAKE, queue_name
+from mutoscope.scheduler.bell import WAKE, queue_for
 from mutoscope.scheduler.jobs import Job
 from mutoscope.scheduler.reaper import every
 from mutoscope.scheduler.workers import State
@@ -59,7 +59,7 @@ class Worker:
 
         consumer = backend.celery.WorkController(
             hostname=self._id,
-            queues=[queue_name(spec.name)],
+            queues=[queue_for(backend.celery, spec.name).name],
             pool_cls="threads",
             concurrency=1,
             without_mingle=True,
