@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from benchmarks.proxy import CLIPS, Source, activations
-from mutoscope.attention import _cpu, sparse_attention
+from mutoscope.attention import _native, sparse_attention
 from mutoscope.attention._blocks import pack, tile_layout
 from mutoscope.attention._fidelity import Probe
 from mutoscope.attention._planning import formula_plan
@@ -25,8 +25,8 @@ def errors(q: Tensor, k: Tensor, v: Tensor, grid: Grid, density: float) -> Tenso
     blocks = pack(q[0], k[0], v[0], tile_layout(grid, q.device))
     plan = formula_plan(blocks, density)
     outputs = (
-        _cpu.attend(blocks, plan._replace(bias=torch.full_like(plan.bias, -torch.inf))),
-        _cpu.attend(blocks, plan),
+        _native.attend(blocks, plan._replace(bias=torch.full_like(plan.bias, -torch.inf))),
+        _native.attend(blocks, plan),
         sparse_attention(q, k, v, grid, density)[0],
     )
     probe = Probe(q[0], k[0], v[0], "benchmark", 1024)

@@ -16,7 +16,7 @@ def test_the_wheel_renders_from_outside_the_checkout(tmp_path):
     (wheel,) = tmp_path.glob("*.whl")
     assert wheel.stat().st_size < 20e6
     subprocess.run([*pip, "install", *alone, wheel, "--target", tmp_path / "site"], check=True)
-    for name in ("*.py", "*.json", "*.safetensors", "*.html", "*.js", "*.css"):
+    for name in ("*.py", "*.c", "*.json", "*.safetensors", "*.html", "*.js", "*.css"):
         wanted, installed = (
             {p.relative_to(top) for p in top.glob(f"mutoscope/**/{name}")} for top in (source, tmp_path / "site")
         )

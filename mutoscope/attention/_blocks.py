@@ -59,7 +59,7 @@ class Plan(NamedTuple):
 
 
 class Kernels(Hashable, Protocol):
-    """The four passes over the tokens. `_reference`, `_cpu` and `_triton` each provide them."""
+    """The four passes over the tokens. `_reference`, `_cpu`, `_native` and `_triton` each provide them."""
 
     def log_masses(self, blocks: Blocks) -> Tensor:
         """[heads, i, j]: log of the sum of exp(q_mean_i.k_u) over the tokens u of block j."""

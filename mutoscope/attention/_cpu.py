@@ -1,4 +1,4 @@
-"""The kernels for a CPU: gather what one query block needs into a reused buffer, then two matrix products."""
+"""CPU kernels in torch alone: gather what one query block needs into a reused buffer, then two matrix products."""
 
 from collections.abc import Iterator
 

@@ -6,7 +6,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from mutoscope.attention import _cpu
+from mutoscope.attention import _native
 from mutoscope.attention._blocks import Blocks, Kernels, Layout, pack, tile_layout, wide
 from mutoscope.attention._clusters import cluster_layout
 from mutoscope.attention._dense import dense_attention
@@ -16,7 +16,7 @@ from mutoscope.attention._seam import Grid
 
 def kernels_for(device: torch.device) -> Kernels:
     if device.type == "cpu":
-        return _cpu
+        return _native
     if device.type != "cuda":
         raise ValueError(f"sparse attention runs on a CPU or a CUDA GPU, not on {device}")
     from mutoscope.attention._triton import Triton

@@ -62,6 +62,7 @@ def _check_device(name: str) -> bool:
 
     from mutoscope.attention._choice import error_limit, kernel_error
     from mutoscope.attention._dense import BACKENDS, dense_backend
+    from mutoscope.attention._native import library
     from mutoscope.attention._sparse import kernels_for
     from mutoscope.pipeline.parts import pick_dtype
 
@@ -84,6 +85,8 @@ def _check_device(name: str) -> bool:
     except Exception as failure:  # a compiler or driver can raise anything
         _say("  sparse kernel", f"FAILED: {failure}")
         return False
+    if device.type == "cpu":
+        _say("  C compiler", "builds the fused kernel" if library(64) else "none that works, so sparse is slower")
     passed = error <= error_limit(dtype)
     _say("  sparse kernel", f"{'ok' if passed else 'FAILED'}: {error:.1e} from the reference in {dtype}")
     return passed

@@ -60,7 +60,7 @@ def test_it_beats_the_formula_on_heads_like_wans(model):
 
 
 def test_the_reported_density_is_what_the_kernel_multiplied(mixed, monkeypatch):
-    routed = route(*mixed[:, 0], GRID, 0.125)
+    routed = route(*mixed[:, 0], GRID, 0.125, _cpu)
     blocks, linear, pairs = routed.blocks, _cpu._linear, []
 
     def counting(x, weight, bias=None):
