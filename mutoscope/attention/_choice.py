@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from mutoscope.attention import _reference
+from mutoscope.attention import _native, _reference
 from mutoscope.attention._blocks import Blocks, Kernels, pack, packed_layout
 from mutoscope.attention._planning import anchored_plan, expected_errors, select
 from mutoscope.attention._policy import REUSE, SparsePolicy
@@ -80,10 +80,11 @@ def sparse_pays(
     dense: Attention,
 ) -> bool:
     """For [tokens, heads, dim]. A CPU follows a cautious rule; a GPU must also win a race, once for each shape."""
-    if 1.5 * density + _PLANNING / shape[0] > 0.8:
+    if (cost := 1.5 * density + _PLANNING / shape[0]) > 0.8:
         return False
     if device.type == "cpu":
-        return dtype == torch.float32  # some CPUs have bf16 units that only the dense kernel uses
+        # Some CPUs have bf16 units that only the dense kernel uses. Without the C kernel, sparse costs double.
+        return dtype == torch.float32 and (2 * cost < 0.9 or _native.library(64) is not None)
     return race(shape, density, device, dtype, kernels, dense) > 1.15
 
 

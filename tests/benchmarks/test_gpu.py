@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from benchmarks import gpu
-from mutoscope.attention import _cpu
+from mutoscope.attention import _cpu, _native
 from mutoscope.attention._choice import race, sparse_pays
 from mutoscope.attention._dense import dense_attention
 from tests.support.files import ROOT
@@ -38,11 +38,13 @@ def test_it_needs_nothing_but_torch_and_triton():
     assert subprocess.run([sys.executable, "-c", code], cwd=ROOT).returncode == 0
 
 
-def test_auto_wants_many_tokens_and_a_low_density():
+def test_auto_wants_many_tokens_and_a_low_density(monkeypatch):
     def pays(tokens, density):
         return sparse_pays((tokens, 12, 128), density, CPU, torch.float32, _cpu, dense_attention)
 
     assert pays(32760, 0.125) and not pays(2000, 0.125) and not pays(32760, 0.9)
+    monkeypatch.setattr(_native, "library", lambda block: None)
+    assert pays(32761, 0.125) and not pays(32761, 0.4)
 
 
 def test_the_race_runs_both_sides_through_one_token_order():
