@@ -11,6 +11,7 @@ import tempfile
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -35,7 +36,7 @@ class _Work(ctypes.Structure):
 
 def build(block: int, target: str = "-march=native") -> ctypes.CDLL:
     command = [*shlex.split(os.environ.get("CC") or "cc"), target, *_FLAGS, f"-DBLOCK={block}"]
-    run = functools.partial(subprocess.run, check=True, capture_output=True)
+    run: Callable[..., Any] = functools.partial(subprocess.run, check=True, capture_output=True)
     # The macros name the compiler and the processor's features, and hosts may share a home folder.
     macros = sorted(run([*command, "-E", "-dM", _SOURCE]).stdout.splitlines())
     name = hashlib.sha256(b"\n".join([_SOURCE.read_bytes(), *macros])).hexdigest()[:24] + ".so"
