@@ -112,4 +112,4 @@ def test_the_step_cache_skips_steps_and_keeps_the_picture(demo):
     request = {"prompt": PROMPT, "seed": 1, "num_inference_steps": 50}
     plain, cached = (demo.render(VideoRequest(**request, step_cache=on)) for on in (False, True))
     assert plain.report["cached_steps"] == 0 and cached.report["cached_steps"] >= 23
-    assert 30 < psnr(plain.frames, cached.frames) < float("inf")
+    assert 35 < psnr(plain.frames, cached.frames) < float("inf")

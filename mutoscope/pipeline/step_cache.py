@@ -1,15 +1,16 @@
 """Skip the blocks while what they add is changing slowly, after MagCache (Ma et al., 2025).
 
 MagCache looks the rate of change up in a table calibrated for each model. Here it is measured during the
-render, between the last two computed steps, so any checkpoint, LoRA and step count works.
+render, between the last two computed steps, so any checkpoint, LoRA and step count works. A skipped step
+follows the line through those two, as in TaylorSeer (Liu et al., 2025).
 """
 
 from torch import Tensor
 
 from mutoscope.pipeline.transformer import Residual
 
-THRESHOLD = 0.1  # the relative change that may be ignored
-MAX_SKIPS = 3
+THRESHOLD = 0.07  # the relative change that may be left to the forecast
+MAX_SKIPS = 4
 WARM_UP = 0.1  # of the steps
 
 
@@ -20,19 +21,27 @@ class StepCache:
         self.residuals = [Residual() for _ in range(branches)]
         self._steps = steps
         self._step, self._rate = 0, float("inf")
-        self._value: Tensor | None = None
+        self._forecasts: list[Tensor] = []
+        self._slopes: list[Tensor] = []
 
     def decide(self, step: int) -> bool:
+        """Call it once before each step, and `observe` after."""
         age = step - self._step
         reuse = WARM_UP * self._steps <= step < self._steps - 1 and age <= MAX_SKIPS and age * self._rate < THRESHOLD
+        for forecast, slope in zip(self._forecasts, self._slopes, strict=True):
+            forecast += slope  # in place, so it is the residual's value too
         for residual in self.residuals:
             residual.reuse = reuse
         return reuse
 
     def observe(self, step: int) -> None:
-        newest = self.residuals[0]
-        if not newest.reuse and newest.value is not None:
-            if self._value is not None:
-                change = (newest.value - self._value).float().norm() / newest.value.float().norm()
-                self._rate = float(change) / (step - self._step)
-            self._step, self._value = step, newest.value
+        if self.residuals[0].reuse:
+            return
+        values = [residual.value for residual in self.residuals if residual.value is not None]
+        if self._slopes:
+            for slope, value, forecast in zip(self._slopes, values, self._forecasts, strict=True):
+                slope.add_(value - forecast, alpha=1 / (step - self._step))
+            self._rate = float(self._slopes[0].float().norm() / values[0].float().norm())
+        else:
+            self._slopes = [value.new_zeros(value.shape) for value in values]
+        self._step, self._forecasts = step, values
