@@ -12,7 +12,7 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 
 from mutoscope.extend.folder import ClipFolder
 from mutoscope.extend.run import Origin, Run
-from mutoscope.media.files import prepare_output
+from mutoscope.media.files import discard_partials, prepare_output
 from mutoscope.media.mp4 import Write, record
 from mutoscope.models.lookup import default_model, find_model
 from mutoscope.models.loras import find_lora
@@ -67,6 +67,8 @@ def render_to(
     with progress_bar() as advance:
         report = record(events, writer, advance)
     clips.clear()
+    if report.get("resumed_clips"):
+        discard_partials(outputs.video)
     summarise(report)
     print(outputs.video)
     if outputs.report:

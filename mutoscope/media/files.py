@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,10 +10,24 @@ from pathlib import Path
 from mutoscope.errors import RequestError
 
 
+def _partial_prefix(path: Path) -> str:
+    return f".{zlib.crc32(os.fsencode(path.name)):08x}"
+
+
+def _partial(path: Path) -> Path:
+    return path.with_name(f"{_partial_prefix(path)}{secrets.token_hex(4)}.partial")
+
+
+def discard_partials(path: Path) -> None:
+    """What killed writers of `path` left behind."""
+    for partial in path.parent.glob(f"{_partial_prefix(path)}{'[0-9a-f]' * 8}.partial"):
+        partial.unlink(missing_ok=True)
+
+
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
     """A temporary name beside `path`, synced and renamed onto it if the block succeeds."""
-    partial = path.with_name(f".{secrets.token_hex(8)}.partial")
+    partial = _partial(path)
     try:
         yield partial
         with partial.open("rb+") as file:
@@ -46,7 +61,7 @@ def prepare_output(path: Path) -> None:
         if path.exists() and not path.is_file():
             raise RequestError(f"{path} is not a plain file; give a file name such as video.mp4", "output")
         path.parent.mkdir(parents=True, exist_ok=True)
-        probe = path.with_name(f".{secrets.token_hex(8)}.partial")
+        probe = _partial(path)
         probe.touch()
         probe.unlink()
     except OSError as error:
