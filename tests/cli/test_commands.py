@@ -60,7 +60,7 @@ def test_compare(tmp_path):
 def test_doctor_and_models():
     run = mutoscope("doctor")
     assert run.returncode == 0 and re.search("sparse kernel +ok", run.stdout) and "H.264" in run.stdout
-    assert re.search(r"wan2.2-5b +1280x704 .* model, tiled decoding\n", run.stdout)
+    assert re.search(r"wan2.2-5b +1280x704 .* model\n", run.stdout)
     assert re.search(r"wan2.2-5b +text, image +1280x704", mutoscope("models").stdout)
 
 
