@@ -1,0 +1,36 @@
+"""Folders that version 0.1 wrote. They must open in every later version, so never write them again."""
+
+import json
+import shutil
+
+import numpy as np
+
+from tests.support.files import ROOT, mutoscope, read_video
+from tests.support.server import Server
+from training.judge import judge
+
+V1 = ROOT / "tests/data/v1"
+
+
+def test_a_servers_data_folder_opens_and_its_unfinished_jobs_run(tmp_path):
+    shutil.copytree(V1 / "server", tmp_path / "data")
+    done, failed, chain, cancelled, from_image, extension = saved = json.loads((V1 / "videos.json").read_text())
+    with Server(tmp_path, "--model", "demo", "--devices", "cpu") as server:
+        listed = server.http.get("/v1/videos?order=asc").json()["data"]
+        for old, new in zip(saved, listed, strict=True):
+            assert all(new[key] == old[key] for key in old if key != "status" or old in (done, failed, cancelled))
+        (file,) = V1.glob(f"server/videos/v1/{done['id']}/*/video.mp4")
+        assert server.http.get(f"/v1/videos/{done['id']}/content").content == file.read_bytes()
+        body, key = {"prompt": done["prompt"], "seed": 1}, {"idempotency-key": "first"}
+        assert server.http.post("/v1/videos", json=body, headers=key).json()["id"] == done["id"]
+
+        assert server.finished(chain["id"])["report"]["resumed_clips"] == 1
+        assert judge(server.frames(from_image["id"])).scene.prompt == from_image["prompt"]
+        longer = server.frames(extension["id"])
+        assert len(longer) == 49 and np.array_equal(longer[:33], read_video(file)[0])
+
+
+def test_a_batchs_manifest_still_vouches_for_its_videos(tmp_path):
+    folder = shutil.copytree(V1 / "batch", tmp_path / "batch")
+    run = mutoscope("batch", "prompts.csv", "-o", "videos", "--model", "demo", cwd=folder)
+    assert "0 rendered, 1 already done" in run.stderr
