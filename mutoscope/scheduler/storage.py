@@ -3,6 +3,7 @@
 Layout, version 1: `v1/JOB/TOKEN/NAME` for what an attempt wrote, and `v1/JOB/NAME` for what belongs to the job.
 """
 
+import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -23,6 +24,9 @@ def attempt_key(job: Any, name: str = "") -> str:
 
 class Storage:
     def __init__(self, url: str) -> None:
+        if url.startswith("s3"):
+            # Some S3-compatible stores answer a range with the whole object's checksum, which botocore rejects.
+            os.environ.setdefault("AWS_RESPONSE_CHECKSUM_VALIDATION", "when_required")
         try:
             self._fs, root = fsspec.url_to_fs(url, use_listings_cache=False)
         except (ImportError, ValueError) as error:
