@@ -1,4 +1,4 @@
-"""How often the demo model draws what is asked, judged from the pixels of 48 prompts, and how long a clip takes."""
+"""How often the demo models draw what is asked, judged from the pixels, and how long a clip takes."""
 
 import argparse
 import random
@@ -14,7 +14,20 @@ from benchmarks.measure import CPU, describe, seconds
 from mutoscope import Engine, Video, VideoRequest
 from mutoscope.media.quality import psnr
 from training.judge import judge
-from training.scenes import SCENES
+from training.scenes import DIRECTIONS, SCENES
+
+
+def causal(rng: random.Random, count: int = 16) -> None:
+    engine, right = Engine.load("demo-causal", device="cpu"), []
+    for scene in rng.sample(SCENES, count):
+        turned = scene._replace(direction=rng.choice([way for way in DIRECTIONS if way != scene.direction]))
+        # Each prompt lasts 2 s, so the turn is asked for at frame 960.
+        prompts, seed = [scene.prompt] * 29 + [turned.prompt], rng.randrange(2**31)
+        frames = engine.render(VideoRequest(prompt=scene.prompt, prompts=prompts, seconds=62, seed=seed)).frames
+        parts = (frames[:33], scene), (frames[-64:-36], scene), (frames[-16:], turned)
+        right.append([judge(part).scene == asked for part, asked in parts])
+    first, last, turn = np.sum(right, 0)
+    print(f"causal, of {count}: right in the first 2 s {first}, after 60 s {last}, turned within 2 s {turn}")
 
 
 def main() -> None:
@@ -44,6 +57,7 @@ def main() -> None:
     if args.sheet:
         rows = [np.hstack([frame for video in pair for frame in video.frames[::4]]) for pair in both[:12]]
         Image.fromarray(np.vstack(rows)).save(args.sheet)
+    causal(rng)
 
 
 if __name__ == "__main__":
