@@ -9,6 +9,7 @@ import os
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -47,15 +48,19 @@ class Worker:
         from mutoscope.engine import Engine
         from mutoscope.worker.health import Health
 
+        # One thread makes every torch call. A second would start a second OpenMP team, and both would slow down.
+        renderer = ThreadPoolExecutor(1)
         # Only this worker's GPU is visible, so it is always the first.
-        engine = Engine.load(settings.model, device=device.partition(":")[0], **settings.loading())
+        engine = renderer.submit(
+            Engine.load, settings.model, device=device.partition(":")[0], **settings.loading()
+        ).result()
         health = Health(engine, backend.storage, self._scratch)
         if spec.causal:
-            health.works()  # as a warm-up, for the first viewer's first frame
+            renderer.submit(health.works).result()  # as a warm-up, for the first viewer's first frame
 
         @backend.celery.task(name=WAKE)
         def wake() -> None:
-            self._drain(engine, health)
+            renderer.submit(self._drain, engine, health).result()
 
         consumer = backend.celery.WorkController(
             hostname=self._id,
