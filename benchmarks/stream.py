@@ -39,7 +39,7 @@ def served(url: str, kind: str, prompt: str) -> tuple[float, float]:
 
 
 def alone(engine: Engine, prompt: str, frames: int = FRAMES) -> list[float]:
-    """When each latent frame's pixels came."""
+    """When the first frame came, and then each block."""
     events = engine.generate(VideoRequest(prompt=prompt, num_frames=frames))
     return [time.perf_counter() for event in events if isinstance(event, Frames)]
 
@@ -62,7 +62,7 @@ def server(rounds: int) -> None:
 
     alone(engine, "a", 400)
     before, times = resident_peak(), alone(engine, "a", 4 * 1500)
-    early, late = (statistics.median(times[n + 3] - times[n] for n in range(at, at + 200, 3)) for at in (30, 1290))
+    early, late = (statistics.median(times[n + 1] - times[n] for n in range(at, at + 150)) for at in (10, 345))
     print(f"past 1,024 latent frames: {late / early:.2f}x the time a block, {resident_peak() / before:.3f}x the memory")
 
 
@@ -99,7 +99,7 @@ def cache() -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cache", action="store_true", help="time the cache, in place of the server")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=11)
     args = parser.parse_args()
     return cache() if args.cache else server(args.rounds)
 

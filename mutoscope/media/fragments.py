@@ -2,6 +2,7 @@
 
 import os
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -46,6 +47,7 @@ def fragment_writer(
                     buffer += data
                     if fragments := whole_fragments(buffer):
                         on_fragments(fragments)
+                        time.sleep(0.01)  # the rest of a burst then travels as one message
         except Exception as error:
             failures.append(error)
         finally:
@@ -53,10 +55,10 @@ def fragment_writer(
 
     reader = threading.Thread(target=read, name="fragments", daemon=True)
     reader.start()
-    threads = {"threads": 1} if size[0] * size[1] <= 256 * 256 else {}
+    threads = int(size[0] * size[1] <= 256 * 256)  # 0 lets ffmpeg choose; on small frames more than one only costs
     try:
-        graph = tagged(raw_input(size, fps)).output("pipe:", format="mp4", g=round(4 * fps), **_LIVE, **threads)
-        with feeding(graph, stdout=theirs) as write:
+        graph = tagged(raw_input(size, fps)).output("pipe:", format="mp4", g=round(4 * fps), threads=threads, **_LIVE)
+        with feeding(graph.global_args("-filter_complex_threads", str(threads)), stdout=theirs) as write:
             yield write
     finally:
         os.close(theirs)

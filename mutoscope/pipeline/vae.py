@@ -13,6 +13,7 @@ from mutoscope.events import Pixels
 from mutoscope.pipeline.residency import Residency, out_of_memory
 
 log = logging.getLogger(__name__)
+_AT_ONCE = 256  # latent pixels. Tiny frames share a call, whose fixed cost would outweigh them
 
 
 class _Conv(WanCausalConv3d):
@@ -58,8 +59,9 @@ class Vae:
         return [None] * sum(isinstance(module, WanCausalConv3d) for module in self.model.decoder.modules())
 
     def stream(self, latents: Tensor, cache: list[Any]) -> Iterator[Tensor]:
-        """Each latent frame's pixels, continuing from `cache`: one frame first, then four at a time."""
-        for latent in latents.split(1, 2):
+        """Pixels as they are decoded, continuing from `cache`. A video's first frame comes alone."""
+        step = max(1, _AT_ONCE // latents.shape[3:].numel())
+        for latent in latents.tensor_split([*range(1 if cache[0] is None else step, latents.shape[2], step)], 2):
             model, first = self._residency.use(self.model), cache[0] is None
             x = model.post_quant_conv(latent / self._scale + self._mean)
             x = model.decoder(x, feat_cache=cache, feat_idx=[0], first_chunk=first)
