@@ -9,7 +9,7 @@ from torch import Tensor
 
 from mutoscope.pipeline.transformer import Residual
 
-THRESHOLD = 0.07  # the relative change that may be left to the forecast
+THRESHOLD = 0.08  # the relative change that may be left to the forecast
 MAX_SKIPS = 4
 WARM_UP = 0.1  # of the steps
 
