@@ -8,6 +8,9 @@ import sys
 
 from mutoscope.errors import RequestError
 
+# Left alone, glibc hands freed tensors back to the kernel, and each step pays for their page faults again.
+_KEEP_PAGES = {"MALLOC_TRIM_THRESHOLD_": 2**28, "MALLOC_MMAP_THRESHOLD_": 2**25, "MALLOC_TOP_PAD_": 2**24}
+
 
 def _gpu_count() -> int:
     try:
@@ -38,6 +41,7 @@ def device_environment(device: str, devices: list[str]) -> dict[str, str]:
         index, visible = int(device[5:]), os.environ.get("CUDA_VISIBLE_DEVICES")
         return {"CUDA_VISIBLE_DEVICES": visible.split(",")[index] if visible else str(index)}
     environment = {"CUDA_VISIBLE_DEVICES": ""}
+    environment |= {name: str(size) for name, size in _KEEP_PAGES.items() if name not in os.environ}
     if devices.count("cpu") > 1 and "OMP_NUM_THREADS" not in os.environ:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         environment["OMP_NUM_THREADS"] = str(max(1, cores // devices.count("cpu")))
