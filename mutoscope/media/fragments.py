@@ -9,7 +9,7 @@ from pathlib import Path
 
 import ffmpeg
 
-from mutoscope.media.mp4 import Write, feeding, raw_input, tagged
+from mutoscope.media.mp4 import Write, encoding, feeding
 
 # No frame waits for a later one. Each is a fragment, and one is held back until the next gives its duration.
 _LIVE = {
@@ -55,10 +55,8 @@ def fragment_writer(
 
     reader = threading.Thread(target=read, name="fragments", daemon=True)
     reader.start()
-    threads = int(size[0] * size[1] <= 256 * 256)  # 0 lets ffmpeg choose; on small frames more than one only costs
     try:
-        graph = tagged(raw_input(size, fps)).output("pipe:", format="mp4", g=round(4 * fps), threads=threads, **_LIVE)
-        with feeding(graph.global_args("-filter_complex_threads", str(threads)), stdout=theirs) as write:
+        with feeding(encoding(size, fps, "pipe:", g=round(4 * fps), **_LIVE), stdout=theirs) as write:
             yield write
     finally:
         os.close(theirs)

@@ -45,6 +45,13 @@ def tagged(frames: Any) -> Any:
     return frames.filter("setparams", **BT709).filter("setsar", 1)
 
 
+def encoding(size: tuple[int, int], fps: float, target: str, **options: Any) -> Any:
+    """From raw frames to an MP4."""
+    threads = int(size[0] * size[1] <= 256 * 256)  # 0 lets ffmpeg choose; on small frames more than one only costs
+    graph = tagged(raw_input(size, fps)).output(target, format="mp4", threads=threads, **options)
+    return graph.global_args("-filter_complex_threads", str(threads))
+
+
 @contextmanager
 def feeding(graph: Any, stdout: int | None = None) -> Iterator[Write]:
     """Run ffmpeg, and give a function that writes frames to it."""
@@ -85,9 +92,7 @@ def feeding(graph: Any, stdout: int | None = None) -> Iterator[Write]:
 def mp4_writer(path: Path, size: tuple[int, int], fps: float) -> Iterator[Write]:
     """Give a function that takes frames. The file appears, whole, when the block ends without an error."""
     with atomic(path) as partial:
-        graph = tagged(raw_input(size, fps)).output(
-            f"file:{partial.absolute()}", format="mp4", movflags="+faststart", **H264
-        )
+        graph = encoding(size, fps, f"file:{partial.absolute()}", movflags="+faststart", **H264)
         with feeding(graph) as write:
             yield write
 
