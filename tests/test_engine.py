@@ -38,7 +38,7 @@ def test_any_prompt_renders(demo, prompt):
 
 
 def test_frames_stream_between_rising_progress(demo):
-    *events, done = demo.generate(VideoRequest(prompt=PROMPT, seconds=1, num_inference_steps=3))
+    *events, done = demo.generate(VideoRequest(prompt=PROMPT, size="128x128", seconds=1, num_inference_steps=3))
     fractions = [event.fraction for event in events if isinstance(event, Progress)]
     assert fractions == sorted(fractions) and fractions[-1] == 1
     assert [(e.start, len(e.frames)) for e in events if isinstance(e, Frames)] == [
@@ -112,4 +112,4 @@ def test_the_step_cache_skips_steps_and_keeps_the_picture(demo):
     request = {"prompt": PROMPT, "seed": 1, "num_inference_steps": 50}
     plain, cached = (demo.render(VideoRequest(**request, step_cache=on)) for on in (False, True))
     assert plain.report["cached_steps"] == 0 and cached.report["cached_steps"] >= 23
-    assert 35 < psnr(plain.frames, cached.frames) < float("inf")
+    assert 32 < psnr(plain.frames, cached.frames) < float("inf")

@@ -51,7 +51,7 @@ def test_fp8_stores_the_blocks_in_one_byte(demo):
 
 @pytest.mark.parametrize("family", ["t2v", "5b"])
 def test_out_of_memory_in_the_decode_keeps_the_latents_and_retries_in_tiles(tiny, family):
-    request = REQUEST.model_copy(update={"size": "320x32"})
+    request = REQUEST.model_copy(update={"size": "320x112"})
     engine = Engine.load(tiny(family)[1], device="cpu")
     whole, tiled = engine.render(request), Engine.load(tiny(family)[1], device="cpu", tiled_decode=True).render(request)
     fail_on_call(engine._parts.vae.model.decoder, 3)
