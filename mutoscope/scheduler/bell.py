@@ -63,6 +63,7 @@ def celery_app(settings: Settings) -> Celery:
         folder = str(settings.data_dir.absolute() / "broker")
         app.conf.update(
             broker_transport="mutoscope.scheduler.transport:Transport",
+            broker_host="localhost",  # unused, but kombu warns without one
             broker_transport_options={"data_folder_in": folder, "data_folder_out": folder},
             worker_enable_remote_control=False,
         )
