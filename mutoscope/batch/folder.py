@@ -14,7 +14,7 @@ from mutoscope.batch.manifest import NAME, Manifest, file_digest
 from mutoscope.batch.names import short_digest
 from mutoscope.batch.plan import Item
 from mutoscope.errors import RequestError
-from mutoscope.media.files import make_folder, prepare_output
+from mutoscope.media.files import PARTIAL_NAME, make_folder, prepare_output
 
 _KEPT = ("timings", "fidelity", "warnings", "device", "video_id")
 
@@ -119,5 +119,5 @@ def open_folder(path: Path, items: list[Item]) -> Iterator[Folder]:
 
 def _sweep(work: Path) -> None:
     for path in work.iterdir():
-        if re.fullmatch(r"[0-9a-f]{24}\.mp4|\.[0-9a-f]{16}\.partial", path.name):
+        if re.fullmatch(rf"[0-9a-f]{{24}}\.mp4|{PARTIAL_NAME}", path.name):
             path.unlink(missing_ok=True)

@@ -5,7 +5,7 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-from mutoscope.media.files import atomic
+from mutoscope.media.files import PARTIAL_NAME, atomic
 
 
 class ClipFolder:
@@ -40,7 +40,7 @@ class ClipFolder:
         """Removes only what it wrote."""
         with suppress(OSError):
             for path in self.path.iterdir():
-                if re.fullmatch(r"clip-\d+\.npz|run\.json|\.[0-9a-f]{16}\.partial", path.name):
+                if re.fullmatch(rf"clip-\d+\.npz|run\.json|{PARTIAL_NAME}", path.name):
                     path.unlink()
             self.path.rmdir()
 

@@ -9,6 +9,8 @@ from pathlib import Path
 
 from mutoscope.errors import RequestError
 
+PARTIAL_NAME = r"\.[0-9a-f]{16}\.partial"  # matches every name that `_partial` gives
+
 
 def _partial_prefix(path: Path) -> str:
     return f".{zlib.crc32(os.fsencode(path.name)):08x}"
