@@ -14,7 +14,7 @@ from mutoscope.attention import _native, sparse_attention
 from mutoscope.attention._blocks import pack, tile_layout
 from mutoscope.attention._fidelity import Probe
 from mutoscope.attention._planning import formula_plan
-from mutoscope.attention._seam import Grid
+from mutoscope.attention._protocol import Grid
 from mutoscope.attention._sparse import route
 
 METHODS = ("plain top-k", "formula on tiles", "Mutoscope")

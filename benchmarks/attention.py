@@ -12,7 +12,7 @@ from mutoscope.attention import sparse_attention
 from mutoscope.attention._choice import sparse_pays
 from mutoscope.attention._dense import dense_attention
 from mutoscope.attention._policy import REUSE
-from mutoscope.attention._seam import Grid
+from mutoscope.attention._protocol import Grid
 from mutoscope.attention._sparse import kernels_for
 
 LENGTHS = ((2, 30, 52), (4, 30, 44), (5, 32, 52), (11, 30, 52), (21, 30, 52), (21, 48, 80))

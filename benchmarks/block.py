@@ -10,7 +10,7 @@ from diffusers import WanTransformer3DModel
 from benchmarks.measure import default_device, describe, interleaved
 from mutoscope.attention._dense import dense_attention
 from mutoscope.attention._policy import SparsePolicy
-from mutoscope.attention._seam import Attention, Site
+from mutoscope.attention._protocol import Attention, Site
 from mutoscope.pipeline.parts import pick_dtype
 from mutoscope.pipeline.transformer import Context, Transformer, rope_table
 

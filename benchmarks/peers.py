@@ -11,7 +11,7 @@ from benchmarks.measure import Work
 from mutoscope.attention._blocks import Kernels
 from mutoscope.attention._dense import dense_attention
 from mutoscope.attention._policy import REUSE, SparsePolicy
-from mutoscope.attention._seam import Grid, Site
+from mutoscope.attention._protocol import Grid, Site
 
 
 def inputs(grid: Grid, heads: int, dim: int, device: torch.device) -> Tensor:

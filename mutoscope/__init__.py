@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from mutoscope.events import Done, Frames, Progress
     from mutoscope.media.video import Video
     from mutoscope.objects import VideoObject
-    from mutoscope.pipeline.stock import use_sparse_attention
+    from mutoscope.pipeline.diffusers_hook import use_sparse_attention
     from mutoscope.request import VideoRequest
 
 __all__ = [
@@ -39,7 +39,7 @@ _HOMES = {
     "errors": ("ModelError", "RenderError", "RequestError", "ServerError"),
     "events": ("Done", "Frames", "Progress"),
     "media.video": ("Video",),
-    "pipeline.stock": ("use_sparse_attention",),
+    "pipeline.diffusers_hook": ("use_sparse_attention",),
     "request": ("VideoRequest",),
 }
 

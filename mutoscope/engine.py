@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Generator
 from contextlib import suppress
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import torch
 
@@ -19,12 +19,13 @@ from mutoscope.extend.run import Enough, Run
 from mutoscope.media.files import stamp
 from mutoscope.media.video import Video, collect
 from mutoscope.models.lookup import default_model, find_model
-from mutoscope.models.loras import find_lora
+from mutoscope.models.lora_folder import find_lora
 from mutoscope.models.resolve import resolve
-from mutoscope.pipeline.loading import load_parts
-from mutoscope.pipeline.lora import adapted
-from mutoscope.pipeline.lora_files import read_lora
-from mutoscope.pipeline.parts import Options, Parts, pick_device, pick_dtype
+from mutoscope.options import parse_options
+from mutoscope.pipeline.assembly import load_parts
+from mutoscope.pipeline.lora.adapters import adapted
+from mutoscope.pipeline.lora.formats import read_lora
+from mutoscope.pipeline.parts import Parts, pick_device
 from mutoscope.pipeline.residency import out_of_memory
 from mutoscope.request import ResolvedRequest, VideoRequest
 
@@ -44,22 +45,14 @@ class Engine:
         model: str | os.PathLike[str] | None = None,
         *,
         device: str | torch.device | None = None,
-        dtype: str | torch.dtype | None = None,
-        offload: str | None = "auto",
-        fp8: bool = False,
-        tiled_decode: bool = False,
-        compile: bool = False,
-        dense_backend: str = "auto",
-        lora_dir: str | os.PathLike[str] | None = None,
+        **options: Any,
     ) -> Self:
         """`model` is an alias, a hub id or a folder. The defaults are a GPU in bf16, or else the CPU in fp32."""
         target = pick_device(device)
+        loading = parse_options(options)
         spec = find_model(default_model(target.type == "cuda") if model is None else os.fspath(model))
-        options = Options(
-            target, pick_dtype(dtype, target), offload or "auto", fp8, tiled_decode, compile, dense_backend
-        )
         try:
-            return cls(load_parts(spec, options), None if lora_dir is None else Path(lora_dir))
+            return cls(load_parts(spec, loading, target), loading.lora_dir)
         except (RuntimeError, MemoryError) as error:
             if not out_of_memory(error):
                 raise
@@ -120,9 +113,7 @@ class Engine:
             {
                 "settings": request._settings(),
                 "frames": count,
-                "device": str(parts.device),
-                "dtype": str(parts.dtype).removeprefix("torch."),
-                "offload": parts.residency.offload,
+                **parts.report(),
                 "timings": {**timings, "total": sum(timings.values())},
                 "lora": lora_report,
                 **source.report(),

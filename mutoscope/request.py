@@ -10,9 +10,9 @@ from typing import Annotated, Any, Literal, Self, cast
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from mutoscope.errors import RequestError
+from mutoscope.fields import field_table, fields_of_kind, option
 
 MAX_SIDE = 8192
-IMAGES = ("input_reference", "last_image")
 
 
 def _storable(text: str) -> str:
@@ -51,6 +51,10 @@ Prompt = Annotated[Text, AfterValidator(_not_blank)]
 Whole = Annotated[int, BeforeValidator(_not_boolean)]
 Number = Annotated[float, BeforeValidator(_not_boolean)]
 Side = Annotated[Whole, AfterValidator(_even)]
+Seed = Annotated[int, Field(ge=0, le=2**63 - 1), BeforeValidator(_not_boolean)]
+Guidance = Annotated[float, Field(ge=0, le=100), BeforeValidator(_not_boolean)]
+Share = Annotated[float, Field(gt=0, le=1), BeforeValidator(_not_boolean)]
+Size = Annotated[str, AfterValidator(_size)]
 Image = str | Path | bytes  # a path, a data URL, or an image file's bytes
 SamplerName = Literal["checkpoint", "euler", "renoise"]
 _TARGETS = {"all": "both", "transformer": "high", "high_noise": "high", "transformer_2": "low", "low_noise": "low"}
@@ -79,35 +83,52 @@ def _listed(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
 
 
+Prompts = Annotated[list[Prompt], BeforeValidator(_listed)]
+Loras = Annotated[list[Lora], BeforeValidator(_listed)]
+
+
 class VideoRequest(BaseModel):
     """What to render. Unset fields take the checkpoint's defaults."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
     prompt: Prompt
-    prompts: Annotated[list[Prompt], BeforeValidator(_listed)] = Field([], max_length=1000)  # of later clips
-    negative_prompt: Text | None = None
-    model: Text | None = None
-    size: Annotated[str, AfterValidator(_size)] | None = None
+    prompts: Prompts = option([], "--then", "The next clip's prompt. Repeats; the last carries on.", max_length=1000)
+    negative_prompt: Text | None = option(None, "--negative-prompt", "What to steer away from.")
+    model: Text | None = option(None, "--model", "Alias, hub id or folder. See `mutoscope models`.")
+
+    size: Size | None = option(None, "--size", "WIDTHxHEIGHT, both even.", ["resolution"])
     width: Side | None = None
     height: Side | None = None
-    seconds: Number | None = Field(None, gt=0, le=1e6)
-    num_frames: Whole | None = Field(None, ge=1, le=10**9)
-    fps: Number | None = Field(None, ge=1, le=240)
-    seed: Whole | None = Field(None, ge=0, le=2**63 - 1)
-    num_inference_steps: Whole | None = Field(None, ge=1, le=1000)
-    guidance_scale: Number | None = Field(None, ge=0, le=100)
-    guidance_scale_2: Number | None = Field(None, ge=0, le=100)
-    flow_shift: Number | None = Field(None, gt=0, le=100)
-    sampler: SamplerName | None = None
-    input_reference: Image | None = Field(None, repr=False)
-    last_image: Image | None = Field(None, repr=False)
-    lora: Annotated[list[Lora], BeforeValidator(_listed)] = Field([], max_length=16)
-    step_cache: bool = False
-    attention: Literal["auto", "dense", "sparse"] = "auto"
-    density: Number | None = Field(None, gt=0, le=1)
-    attention_tolerance: Number | None = Field(None, gt=0, le=1)
-    drift_correction: Number = Field(1.0, ge=0, le=1)
+    seconds: Number | None = option(None, "--seconds", "Length in seconds.", ["duration"], gt=0, le=1e6)
+    num_frames: Whole | None = option(None, "--frames", "Length in frames.", ge=1, le=10**9)
+    fps: Number | None = option(None, "--fps", "Playback rate.", ge=1, le=240)
+
+    seed: Seed | None = option(None, "--seed", "Drawn and reported when unset.")
+    num_inference_steps: Whole | None = option(None, "--steps", "Denoising steps.", ge=1, le=1000)
+    guidance_scale: Guidance | None = option(None, "--guidance", "Guidance scale; 1 turns it off.", ["cfg"])
+    guidance_scale_2: Guidance | None = option(None, "--guidance-2", "The low-noise expert's guidance scale.")
+    flow_shift: Number | None = option(None, "--flow-shift", "Shift of the noise schedule.", gt=0, le=100)
+    sampler: SamplerName | None = option(None, "--sampler", "checkpoint, euler or renoise.")
+
+    input_reference: Image | None = option(None, "--image", "The first frame.", ["image_reference"], repr=False)
+    last_image: Image | None = option(None, "--last-image", "The last frame.", repr=False)
+    lora: Loras = option(
+        [], "--lora", "NAME[:SCALE][:high|low]: a file, or a name in --lora-dir. Repeats.", max_length=16
+    )
+
+    step_cache: bool = option(False, "--step-cache", "Skip steps that change little.")
+    step_cache_threshold: Share | None = option(
+        None, "--step-cache-threshold", "The relative change that --step-cache may skip."
+    )
+    attention: Literal["auto", "dense", "sparse"] = option("auto", "--attention", "auto, dense or sparse.")
+    density: Share | None = option(None, "--density", "Share of query-key pairs computed exactly. Default 0.125.")
+    attention_tolerance: Share | None = option(
+        None, "--attention-tolerance", "Give more budget to heads whose error is above this."
+    )
+    attention_int8: bool | None = option(None, "--attention-int8", "Multiply sparse queries and keys in 8 bits.")
+
+    drift_correction: Number = option(1.0, "--drift-correction", "From 0 (off) to 1, the default.", ge=0, le=1)
     priority: Whole = Field(0, ge=-1000, le=1000)
 
     @model_validator(mode="before")
@@ -134,6 +155,12 @@ class VideoRequest(BaseModel):
 
     def _images(self) -> dict[str, Image]:
         return {field: source for field in IMAGES if (source := getattr(self, field)) is not None}
+
+
+FIELDS = field_table(VideoRequest)
+IMAGES = fields_of_kind(VideoRequest, "file")
+# Every name by which a field is known, its own included.
+FIELD_NAMES = {alias: field for field, facts in FIELDS.items() for alias in (*facts.aliases, field)}
 
 
 class ResolvedRequest(VideoRequest):
@@ -168,20 +195,9 @@ def rough_work(settings: Mapping[str, Any]) -> float:
     return settings["num_inference_steps"] * settings["num_frames"] * settings["width"] * settings["height"]
 
 
-_OTHER_NAMES = {
-    "steps": "num_inference_steps",
-    "frames": "num_frames",
-    "cfg": "guidance_scale",
-    "duration": "seconds",
-    "resolution": "size",
-    "image": "input_reference",
-}
-
-
 def nearest_field(name: str, cutoff: float = 0.0) -> str | None:
-    names = {**_OTHER_NAMES, **{field: field for field in VideoRequest.model_fields}}
-    matches = difflib.get_close_matches(name.lower(), names, 1, cutoff)
-    return names[matches[0]] if matches else None
+    matches = difflib.get_close_matches(name.lower(), FIELD_NAMES, 1, cutoff)
+    return FIELD_NAMES[matches[0]] if matches else None
 
 
 def problems(error: ValidationError) -> list[RequestError]:

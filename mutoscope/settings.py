@@ -7,21 +7,15 @@ from pydantic import Field, ValidationError
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from mutoscope.errors import RequestError
+from mutoscope.options import LoadOptions
 from mutoscope.request import problems
 
 
-class Settings(BaseSettings):
+class Settings(BaseSettings, LoadOptions):
     model_config = SettingsConfigDict(env_prefix="MUTOSCOPE_", env_ignore_empty=True, extra="ignore")
 
     model: str | None = None
     devices: str | None = None
-    dtype: str | None = None
-    offload: str = "auto"
-    fp8: bool = False
-    tiled_decode: bool = False
-    compile: bool = False
-    dense_backend: str = "auto"
-    lora_dir: Path | None = None
 
     host: str = "127.0.0.1"
     port: int = Field(8000, ge=0, le=65535)
@@ -54,9 +48,7 @@ class Settings(BaseSettings):
 
     def loading(self) -> dict[str, Any]:
         """Arguments for `Engine.load`."""
-        return self.model_dump(
-            include={"dtype", "offload", "fp8", "tiled_decode", "compile", "dense_backend", "lora_dir"}
-        )
+        return self.model_dump(include=set(LoadOptions.model_fields))
 
     @property
     def keys(self) -> list[str]:

@@ -14,7 +14,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from mutoscope.attention._dense import dense_attention
-from mutoscope.attention._seam import Site
+from mutoscope.attention._protocol import Site
 from mutoscope.models.table import MODELS
 from mutoscope.pipeline.sampling import shifted_levels
 from mutoscope.pipeline.transformer import Transformer, rope_table, rotate

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from mutoscope.attention._dense import dense_attention
-from mutoscope.attention._seam import Attention
+from mutoscope.attention._protocol import Attention
 from mutoscope.pipeline.transformer import Context, Transformer
 from training import text
 from training.fit import fit

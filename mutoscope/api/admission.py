@@ -16,7 +16,7 @@ from mutoscope.api.catalogue import Catalogue
 from mutoscope.errors import RequestError
 from mutoscope.media.source import probe
 from mutoscope.models.extension import resolve_extension
-from mutoscope.models.loras import find_lora
+from mutoscope.models.lora_folder import find_lora
 from mutoscope.models.resolve import resolve
 from mutoscope.request import IMAGES, ResolvedRequest, VideoRequest, parse_request
 from mutoscope.scheduler.backend import Backend

@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from mutoscope.attention._seam import Grid
+from mutoscope.attention._protocol import Grid
 
 
 class Layout(NamedTuple):

@@ -13,7 +13,7 @@ from mutoscope.attention import _native, _reference
 from mutoscope.attention._blocks import Blocks, Kernels, pack, packed_layout
 from mutoscope.attention._planning import anchored_plan, expected_errors, select
 from mutoscope.attention._policy import REUSE, SparsePolicy
-from mutoscope.attention._seam import Attention, Site
+from mutoscope.attention._protocol import Attention, Site
 from mutoscope.attention._sparse import kernels_for, working
 
 log = logging.getLogger(__name__)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from mutoscope.attention._blocks import Layout, packed_layout, tile_layout, wide
-from mutoscope.attention._seam import Grid
+from mutoscope.attention._protocol import Grid
 
 _RANK = 29  # dimensions that the splits look at, beside the three of position
 _NEARNESS = 0.4  # how far position spreads within a tile, as a share of how far content does

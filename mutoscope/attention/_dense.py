@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from mutoscope.attention._seam import Attention, Site
+from mutoscope.attention._protocol import Attention, Site
 
 
 def dense_attention(q: Tensor, k: Tensor, v: Tensor, site: Site | None = None, *, bias: Tensor | None = None) -> Tensor:

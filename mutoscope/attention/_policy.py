@@ -10,7 +10,7 @@ from mutoscope.attention._clusters import cluster_layout
 from mutoscope.attention._dense import dense_attention
 from mutoscope.attention._fidelity import PROBE_ROWS, Fidelity, Probe
 from mutoscope.attention._planning import computed_share, top
-from mutoscope.attention._seam import Attention, Site
+from mutoscope.attention._protocol import Attention, Site
 from mutoscope.attention._sparse import Routed, route, stack, working
 
 WARM_UP = 0.2  # the share of the steps that stays dense: they settle the composition

@@ -11,7 +11,7 @@ from mutoscope.attention._blocks import Blocks, Kernels, Layout, pack, tile_layo
 from mutoscope.attention._clusters import cluster_layout
 from mutoscope.attention._dense import dense_attention
 from mutoscope.attention._planning import anchored_plan, expected_errors, formula_plan, select
-from mutoscope.attention._seam import Grid
+from mutoscope.attention._protocol import Grid
 
 
 def kernels_for(device: torch.device) -> Kernels:

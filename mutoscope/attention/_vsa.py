@@ -9,7 +9,7 @@ from torch import Tensor
 from mutoscope.attention._blocks import Kernels, Layout, Plan, pack, tile_slots, wide
 from mutoscope.attention._fidelity import Fidelity, Probe
 from mutoscope.attention._planning import computed_share, top
-from mutoscope.attention._seam import Attention, Grid, Site
+from mutoscope.attention._protocol import Attention, Grid, Site
 from mutoscope.attention._sparse import stack, working
 
 

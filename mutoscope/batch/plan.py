@@ -19,7 +19,7 @@ from mutoscope.batch.rows import Row
 from mutoscope.errors import ModelError, RequestError
 from mutoscope.media.files import stamp
 from mutoscope.media.images import image_bytes
-from mutoscope.models.loras import find_lora
+from mutoscope.models.lora_folder import find_lora
 from mutoscope.models.resolve import resolve
 from mutoscope.models.spec import ModelSpec
 from mutoscope.request import IMAGES, VideoRequest, nearest_field, problems

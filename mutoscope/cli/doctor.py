@@ -60,10 +60,7 @@ def _check_device(name: str) -> bool:
     import psutil
     import torch
 
-    from mutoscope.attention._choice import error_limit, kernel_error
-    from mutoscope.attention._dense import BACKENDS, dense_backend
-    from mutoscope.attention._native import library
-    from mutoscope.attention._sparse import kernels_for
+    from mutoscope.attention.seam import BACKENDS, dense_backend, error_limit, kernel_error, kernels_for, library
     from mutoscope.pipeline.parts import pick_dtype
 
     device = torch.device(name)

@@ -15,7 +15,7 @@ from mutoscope.extend.run import Origin, Run
 from mutoscope.media.files import discard_partials, prepare_output
 from mutoscope.media.mp4 import Write, record
 from mutoscope.models.lookup import default_model, find_model
-from mutoscope.models.loras import find_lora
+from mutoscope.models.lora_folder import find_lora
 from mutoscope.models.resolve import resolve
 from mutoscope.models.spec import ModelSpec
 from mutoscope.request import ResolvedRequest, VideoRequest, parse_request

@@ -99,14 +99,14 @@ class Chain:
     def _key(self, clip: Clip) -> str:
         """Leaves out the video's length and later prompts, so that clips survive a change to those."""
         later = {"prompt", "prompts", "seconds", "num_frames", "priority", "input_reference", "last_image"}
+        later |= {name for name in ("step_cache_threshold", "attention_int8") if getattr(self._request, name) is None}
         parts, anchor = self._renderer.parts, None if self._anchor is None else self._anchor.tolist()
         facts = [
             self._request.model_dump(exclude=later),
             clip[:3],
             anchor,
             self._loras,
-            str(parts.dtype),
-            parts.options.fp8,
+            *parts.fingerprint(),
         ]
         digest = hashlib.sha256(json.dumps(facts, sort_keys=True).encode())
         for still in (clip.first, clip.last):

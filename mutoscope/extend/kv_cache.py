@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from mutoscope.attention._seam import Attention, Site
+from mutoscope.attention.seam import Attention, Site
 from mutoscope.models.spec import Causal
 from mutoscope.pipeline.transformer import rope_table, rotate
 

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from mutoscope.events import Progress, Sketching
 from mutoscope.media.images import read_image
-from mutoscope.pipeline.attending import Attending
+from mutoscope.pipeline.attention_mode import AttentionMode
 from mutoscope.pipeline.conditioning import Canvas, Still, condition
-from mutoscope.pipeline.denoise import Guided, denoise, require_finite
+from mutoscope.pipeline.denoise import GuidedModel, denoise, require_finite
 from mutoscope.pipeline.parts import Parts
 from mutoscope.pipeline.sampling import draw_noise, make_sampler
 from mutoscope.request import ResolvedRequest
@@ -33,7 +33,7 @@ class Renderer:
     def __init__(self, parts: Parts, request: ResolvedRequest, on_sketch: Sketching | None = None) -> None:
         self.parts, self.request, self._on_sketch = parts, request, on_sketch
         self.canvas = Canvas.around(parts.spec, request.height, request.width)
-        self._attending = Attending(parts, request)
+        self._attention_mode = AttentionMode(parts, request)
         self._skipped = 0
 
     def still(self, field: str) -> Still | None:
@@ -48,7 +48,7 @@ class Renderer:
         noise = functools.partial(draw_noise, shape, torch.Generator().manual_seed(clip.seed), parts.device)
         latents = start = noise()
         given = condition(parts, start, clip.frames, clip.first, clip.last)
-        velocity = Guided(parts, request, clip.prompt, given, self._attending.for_clip())
+        velocity = GuidedModel(parts, request, clip.prompt, given, self._attention_mode.for_clip())
 
         yield Progress("denoising", 0.0)
         sampler = make_sampler(request, parts.spec.levels, parts.scheduler, noise)
@@ -69,4 +69,4 @@ class Renderer:
                 yield Progress("decoding", _DENOISING + (1 - _DENOISING) * done / clip.frames)
 
     def report(self) -> dict[str, Any]:
-        return {**self._attending.report(), "cached_steps": self._skipped}
+        return {**self._attention_mode.report(), "cached_steps": self._skipped}

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from mutoscope.attention._seam import Attention
+from mutoscope.attention.seam import Attention
 from mutoscope.errors import RenderError
 from mutoscope.pipeline.conditioning import Condition
 from mutoscope.pipeline.parts import Parts
@@ -15,7 +15,7 @@ from mutoscope.pipeline.transformer import Context
 from mutoscope.request import ResolvedRequest
 
 
-class Guided:
+class GuidedModel:
     """The experts under classifier-free guidance (Ho and Salimans, 2022), for one clip."""
 
     def __init__(

@@ -1,77 +1,64 @@
 """Load a checkpoint's parts with diffusers' and transformers' own loaders."""
 
-import logging
-import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, cast, get_args
+from typing import Any
 
 import diffusers
 import torch
 import transformers
 from safetensors import SafetensorError, safe_open
 
-from mutoscope.attention._choice import checked_kernels
-from mutoscope.attention._dense import dense_backend
-from mutoscope.errors import ModelError, RequestError
+from mutoscope.errors import ModelError
 from mutoscope.models.hub import GATE, fetch, fetch_file, first_line, read_config, tensor_names
-from mutoscope.models.memory import GIB, Offload, Workload, choose_offload
 from mutoscope.models.spec import ModelSpec
-from mutoscope.pipeline.lora_files import read_lora
-from mutoscope.pipeline.parts import Options, Parts
-from mutoscope.pipeline.residency import Residency, out_of_memory
+from mutoscope.options import LoadOptions
+from mutoscope.pipeline.lora.formats import LoraFile, read_lora
+from mutoscope.pipeline.residency import out_of_memory
 from mutoscope.pipeline.single_file import load_single_file
-from mutoscope.pipeline.text import TextEncoder
 from mutoscope.pipeline.transformer import Transformer
-from mutoscope.pipeline.vae import Vae
 from mutoscope.request import Lora
 
-log = logging.getLogger(__name__)
 
+class CheckpointReader:
+    """Reads one component at a time into host memory, so that each can go to the device before the next."""
 
-def load_parts(spec: ModelSpec, options: Options) -> Parts:
-    device, dtype = options.device, options.dtype
-    try:
-        dense = dense_backend(options.dense_backend, device, dtype)
-    except ValueError as error:
-        raise RequestError(str(error), "dense_backend") from None
-    available = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else math.inf
-    residency = Residency(device, _pick_offload(spec, options, available))
+    def __init__(self, spec: ModelSpec, options: LoadOptions, dtype: torch.dtype) -> None:
+        self._spec = spec
+        self._dtype = dtype
+        self._experts = ["transformer", "transformer_2"][: spec.experts]
+        names = ["scheduler", "tokenizer", "text_encoder", "vae"]
+        if spec.clip_vision:
+            names += ["image_encoder", "image_processor"]
+        transformer_files = ["transformer/config.json"] if spec.weights else [f"{name}/*" for name in self._experts]
+        self._folder = fetch(spec.source, [*transformer_files, *(f"{name}/*" for name in names)])
 
-    experts = ["transformer", "transformer_2"][: spec.experts]
-    names = ["scheduler", "tokenizer", "text_encoder", "vae", *["image_encoder", "image_processor"] * spec.clip_vision]
-    transformers_files = ["transformer/config.json"] if spec.weights else [f"{name}/*" for name in experts]
-    folder = fetch(spec.source, [*transformers_files, *(f"{name}/*" for name in names)])
-    live = spec.causal is not None  # its transformer and VAE take turns at every block
-    encoder = residency.add(_load(transformers.UMT5EncoderModel, folder / "text_encoder", dtype))
-    targets = ["both"] if len(spec.loras) == 1 else ["high", "low"]
-    return Parts(
-        spec,
-        options,
-        residency,
-        TextEncoder(_load_tokenizer(folder / "tokenizer"), encoder, residency),
-        _load_vision(folder, residency) if spec.clip_vision else None,
-        [residency.add(_load_expert(folder / name, spec, options), by_blocks=True, stays=live) for name in experts],
-        [(Lora(name=f.path, target=t), read_lora(fetch_file(*f))) for f, t in zip(spec.loras, targets, strict=False)],
-        # Wan's VAE and CLIP are kept in fp32, as diffusers advises.
-        Vae(residency.add(_load(diffusers.AutoencoderKLWan, folder / "vae", torch.float32), stays=live), residency),
-        read_config(folder / "scheduler/scheduler_config.json"),
-        dense,
-        checked_kernels(device, dtype, spec.dims.head_size),
-        available,
-    )
+    def tokenizer(self) -> Any:
+        return _load_tokenizer(self._folder / "tokenizer")
 
+    def text_encoder(self) -> Any:
+        return _load(transformers.UMT5EncoderModel, self._folder / "text_encoder", self._dtype)
 
-def _pick_offload(spec: ModelSpec, options: Options, available: float) -> Offload:
-    if options.offload in get_args(Offload):
-        return cast(Offload, options.offload)
-    if options.offload != "auto":
-        raise RequestError(f"must be auto, none, model or block, not {options.offload!r}", "offload")
-    work = Workload(spec.frames, spec.size[1], spec.size[0], options.dtype.itemsize, options.fp8)
-    if (offload := choose_offload(spec, work, available)) != "none":
-        log.info("Offloading by %s, to fit the %.0f GiB that are free.", offload, available / GIB)
-    return offload
+    def vision(self) -> tuple[Any, Any]:
+        """CLIP's processor and encoder, in fp32, as diffusers advises."""
+        return _load_vision(self._folder)
+
+    def expert(self, index: int) -> Transformer:
+        return _load_expert(self._folder / self._experts[index], self._spec, self._dtype)
+
+    def loras(self) -> list[tuple[Lora, LoraFile]]:
+        """Those that the alias always applies."""
+        targets = ["both"] if len(self._spec.loras) == 1 else ["high", "low"]
+        pairs = zip(self._spec.loras, targets, strict=False)
+        return [(Lora(name=file.path, target=target), read_lora(fetch_file(*file))) for file, target in pairs]
+
+    def vae(self) -> Any:
+        """In fp32, as diffusers advises."""
+        return _load(diffusers.AutoencoderKLWan, self._folder / "vae", torch.float32)
+
+    def scheduler(self) -> dict[str, Any]:
+        return read_config(self._folder / "scheduler/scheduler_config.json")
 
 
 def _load_tokenizer(path: Path) -> Any:
@@ -83,22 +70,18 @@ def _load_tokenizer(path: Path) -> Any:
     return tokenizer
 
 
-def _load_vision(folder: Path, residency: Residency) -> tuple[Any, Any]:
+def _load_vision(folder: Path) -> tuple[Any, Any]:
     with _reading(folder / "image_processor"):
         processor = transformers.CLIPImageProcessorPil.from_pretrained(folder / "image_processor")
-    return processor, residency.add(_load(transformers.CLIPVisionModel, folder / "image_encoder", torch.float32))
+    return processor, _load(transformers.CLIPVisionModel, folder / "image_encoder", torch.float32)
 
 
-def _load_expert(path: Path, spec: ModelSpec, options: Options) -> Transformer:
+def _load_expert(path: Path, spec: ModelSpec, dtype: torch.dtype) -> Transformer:
     if spec.weights:
-        model = Transformer.adopt(load_single_file(spec.weights, read_config(path / "config.json"), options.dtype))
+        model = Transformer.adopt(load_single_file(spec.weights, read_config(path / "config.json"), dtype))
     else:
-        model = Transformer.adopt(_load(diffusers.WanTransformer3DModel, path, options.dtype))
-        _add_gates(model, path, options.dtype)
-    if options.fp8:
-        model.enable_layerwise_casting(torch.float8_e4m3fn, options.dtype)
-    if options.compile:
-        model.compile_blocks()
+        model = Transformer.adopt(_load(diffusers.WanTransformer3DModel, path, dtype))
+        _add_gates(model, path, dtype)
     return model.requires_grad_(False)
 
 

@@ -2,16 +2,16 @@
 
 import re
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
-from mutoscope.attention._blocks import Kernels
-from mutoscope.attention._seam import Attention
+from mutoscope.attention.seam import Attention, Kernels
 from mutoscope.errors import RequestError
 from mutoscope.models.memory import Workload, needs_tiles
 from mutoscope.models.spec import ModelSpec
-from mutoscope.pipeline.lora_files import LoraFile
+from mutoscope.options import LoadOptions
+from mutoscope.pipeline.lora.formats import LoraFile
 from mutoscope.pipeline.residency import Residency
 from mutoscope.pipeline.text import TextEncoder
 from mutoscope.pipeline.transformer import Transformer
@@ -25,20 +25,12 @@ _DTYPES = {
 }
 
 
-class Options(NamedTuple):
-    device: torch.device
-    dtype: torch.dtype
-    offload: str = "auto"
-    fp8: bool = False
-    tiled_decode: bool = False
-    compile: bool = False
-    dense_backend: str = "auto"
-
-
 @dataclass
 class Parts:
     spec: ModelSpec
-    options: Options
+    options: LoadOptions
+    device: torch.device
+    dtype: torch.dtype
     residency: Residency
     text: TextEncoder
     vision: tuple[Any, Any] | None  # CLIP's processor and encoder
@@ -51,17 +43,21 @@ class Parts:
     available: float  # bytes that were free on a GPU before loading
 
     @property
-    def device(self) -> torch.device:
-        return self.options.device
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return self.options.dtype
-
-    @property
     def gated(self) -> bool:
         """Trained with VSA."""
         return hasattr(self.experts[0].blocks[0], "to_gate_compress")
+
+    def report(self) -> dict[str, Any]:
+        """How it runs, for a render's report."""
+        return {
+            "device": str(self.device),
+            "dtype": str(self.dtype).removeprefix("torch."),
+            "offload": self.residency.offload,
+        }
+
+    def fingerprint(self) -> list[Any]:
+        """The options that change frames, for a saved clip's key. Append a new one only while it is in use."""
+        return [str(self.dtype), self.options.fp8]
 
     def needs_tiles(self, request: ResolvedRequest) -> bool:
         work = Workload(request.num_frames, request.height, request.width, self.dtype.itemsize, self.options.fp8)

@@ -16,7 +16,7 @@ from torch import Tensor
 from mutoscope.errors import ModelError, RequestError
 from mutoscope.models.hub import fetch_file, first_line
 from mutoscope.models.spec import Weights
-from mutoscope.pipeline.lora_files import LoraFile, match
+from mutoscope.pipeline.lora.formats import LoraFile, match
 
 
 def load_single_file(weights: Weights, config: dict[str, Any], dtype: torch.dtype) -> Any:

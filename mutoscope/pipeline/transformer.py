@@ -13,8 +13,7 @@ import torch
 from diffusers.models.transformers.transformer_wan import WanTransformer3DModel, WanTransformerBlock
 from torch import Tensor
 
-from mutoscope.attention._dense import dense_attention
-from mutoscope.attention._seam import Attention, Grid, Site
+from mutoscope.attention.seam import Attention, Grid, Site, dense_attention
 
 TEXT_LENGTH = 512
 # Tokens at a time outside attention. It bounds the feed-forward's memory, which on a CPU then stays warm.

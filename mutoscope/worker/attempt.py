@@ -20,7 +20,7 @@ from mutoscope.media.joining import joining
 from mutoscope.media.mp4 import Write, mp4_writer, record
 from mutoscope.media.source import probe
 from mutoscope.media.stills import encode
-from mutoscope.models.loras import find_lora
+from mutoscope.models.lora_folder import find_lora
 from mutoscope.request import IMAGES, ResolvedRequest
 from mutoscope.scheduler.backend import Backend
 from mutoscope.scheduler.jobs import Job, describe_output

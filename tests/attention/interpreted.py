@@ -10,7 +10,7 @@ from mutoscope.attention._blocks import pack, tile_layout
 from mutoscope.attention._choice import error_limit, kernel_error
 from mutoscope.attention._fidelity import Fidelity
 from mutoscope.attention._planning import formula_plan
-from mutoscope.attention._seam import Site
+from mutoscope.attention._protocol import Site
 from mutoscope.attention._sparse import route
 from mutoscope.attention._triton import Triton
 from mutoscope.attention._vsa import Vsa

@@ -9,7 +9,7 @@ from mutoscope.attention import _cpu, sparse_attention
 from mutoscope.attention._dense import dense_attention
 from mutoscope.attention._planning import computed_share
 from mutoscope.attention._policy import SparsePolicy
-from mutoscope.attention._seam import Site
+from mutoscope.attention._protocol import Site
 from mutoscope.attention._sparse import route
 from tests.support.files import shared
 

@@ -8,12 +8,12 @@ from hypothesis import strategies as st
 
 from mutoscope import Engine, ModelError, RequestError, VideoRequest
 from mutoscope.attention._dense import dense_attention
-from mutoscope.attention._seam import Site
-from mutoscope.extend.causal import Rollout
+from mutoscope.attention._protocol import Site
 from mutoscope.extend.kv_cache import KvCache
+from mutoscope.extend.rollout import Rollout
 from mutoscope.models.spec import Causal, HubFile
 from mutoscope.models.table import MODELS
-from mutoscope.pipeline.lora_files import wan_name
+from mutoscope.pipeline.lora.formats import wan_name
 from mutoscope.pipeline.sampling import Euler
 from mutoscope.pipeline.transformer import Context, Transformer, rope_table, rotate
 from tests.support.checkpoints import tiny_transformer

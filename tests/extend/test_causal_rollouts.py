@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 from mutoscope import VideoRequest
 from mutoscope.attention._dense import dense_attention
-from mutoscope.extend.causal import Rollout
+from mutoscope.extend.rollout import Rollout
 from mutoscope.models.resolve import resolve
 from mutoscope.models.spec import Causal, HubFile, Weights
 from mutoscope.models.table import MODELS

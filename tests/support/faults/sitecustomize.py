@@ -6,9 +6,9 @@ import sys
 import time
 
 if {"mutoscope.worker.process", "mutoscope.batch.renderer"} & set(sys.orig_argv):
-    from mutoscope.pipeline.denoise import Guided
+    from mutoscope.pipeline.denoise import GuidedModel
 
-    step = Guided.__call__
+    step = GuidedModel.__call__
 
     def faulty(self, *arguments):
         prompt = self._request.prompt
@@ -25,4 +25,4 @@ if {"mutoscope.worker.process", "mutoscope.batch.renderer"} & set(sys.orig_argv)
             time.sleep(0.1)
         return step(self, *arguments)
 
-    Guided.__call__ = faulty
+    GuidedModel.__call__ = faulty

@@ -19,7 +19,7 @@ from mutoscope.attention._choice import error_limit, kernel_error
 from mutoscope.attention._clusters import cluster_layout
 from mutoscope.attention._planning import anchored_plan, computed_share, expected_errors, select
 from mutoscope.attention._policy import REUSE
-from mutoscope.attention._seam import Grid
+from mutoscope.attention._protocol import Grid
 from mutoscope.attention._sparse import route
 
 DENSITY = 0.125
@@ -140,7 +140,7 @@ def configurations(capability: tuple[int, int]) -> dict[str, Kernels]:
     }
 
 
-if __name__ == "__main__":
+def main() -> None:
     argparse.ArgumentParser(description=__doc__).parse_args()
     if not torch.cuda.is_available():
         sys.exit("This needs a CUDA GPU. On a CPU, run `python -m benchmarks.attention`.")

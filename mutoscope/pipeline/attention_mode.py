@@ -2,16 +2,12 @@
 
 from typing import Any
 
-from mutoscope.attention._choice import sparse_pays
-from mutoscope.attention._fidelity import Fidelity
-from mutoscope.attention._policy import SparsePolicy
-from mutoscope.attention._seam import Attention
-from mutoscope.attention._vsa import Vsa
+from mutoscope.attention.seam import Attention, Fidelity, SparsePolicy, Vsa, sparse_pays
 from mutoscope.pipeline.parts import Parts
 from mutoscope.request import ResolvedRequest
 
 
-class Attending:
+class AttentionMode:
     def __init__(self, parts: Parts, request: ResolvedRequest) -> None:
         self._parts, self._request = parts, request
         self._fidelity = Fidelity()

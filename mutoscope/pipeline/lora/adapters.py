@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mutoscope.errors import RequestError
-from mutoscope.pipeline.lora_files import Delta, LoraFile, match
+from mutoscope.pipeline.lora.formats import Delta, LoraFile, match
 from mutoscope.request import Lora
 
 log = logging.getLogger(__name__)

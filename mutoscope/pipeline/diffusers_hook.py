@@ -5,9 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mutoscope.attention._choice import checked_kernels
-from mutoscope.attention._policy import SparsePolicy
-from mutoscope.attention._seam import Site
+from mutoscope.attention.seam import Site, SparsePolicy, checked_kernels
 from mutoscope.pipeline.transformer import rotate
 
 

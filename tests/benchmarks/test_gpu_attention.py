@@ -4,7 +4,7 @@ import sys
 import pytest
 import torch
 
-from benchmarks import gpu
+from benchmarks.gpu import attention as gpu
 from mutoscope.attention import _cpu, _native
 from mutoscope.attention._choice import race, sparse_pays
 from mutoscope.attention._dense import dense_attention

@@ -1,0 +1,1 @@
+"""Checks and timings for a machine with a GPU."""

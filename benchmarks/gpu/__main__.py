@@ -1,0 +1,3 @@
+from benchmarks.gpu.attention import main
+
+main()
