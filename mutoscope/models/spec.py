@@ -26,12 +26,13 @@ class HubFile(NamedTuple):
 
 
 class Causal(NamedTuple):
-    """How a block-causal checkpoint rolls out. All counts are in latent frames."""
+    """How a block-causal checkpoint rolls out. The block, window and sink are in latent frames."""
 
     block: int
     window: int  # what a block attends to: the sink, the recent frames and itself
     sink: int = 0  # first frames, which never leave the window
     absolute: bool = False  # leave the sink at its true distance, as the reference does, and not next to the rest
+    trained_frames: int | None = None  # of video; its makers promise nothing past them
 
 
 class Weights(NamedTuple):

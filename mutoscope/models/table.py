@@ -111,13 +111,13 @@ _ROWS = (
     _causal(
         "self-forcing",
         _small,
-        Causal(3, 21),
+        Causal(3, 21, trained_frames=81),
         Weights(HubFile("gdhe17/Self-Forcing", "checkpoints/self_forcing_dmd.pt"), "generator_ema"),
     ),
     _causal(
         "causal-forcing",
         _small,
-        Causal(3, 21),
+        Causal(3, 21, trained_frames=81),
         Weights(HubFile("zhuhz22/Causal-Forcing", "chunkwise/causal_forcing.pt"), "generator"),
     ),
     _causal(
