@@ -57,6 +57,21 @@ def checked_kernels(device: torch.device, dtype: torch.dtype, dim: int) -> Kerne
     return first_working(list(candidates), device, dtype, dim)
 
 
+def describe_kernels(device: torch.device, dtype: torch.dtype) -> tuple[bool, dict[str, str]]:
+    """For `doctor`: whether the sparse kernels pass their check here, and what to say, by label."""
+    try:
+        error = kernel_error(kernels_for(device), device, dtype)
+    except Exception as failure:  # a compiler or driver can raise anything
+        return False, {"sparse kernel": f"FAILED: {failure}"}
+    lines = {}
+    if device.type == "cpu":
+        built = _native.library(64) is not None
+        lines["C compiler"] = "builds the fused kernel" if built else "none that works, so sparse is slower"
+    passed = error <= error_limit(dtype)
+    lines["sparse kernel"] = f"{'ok' if passed else 'FAILED'}: {error:.1e} from the reference in {dtype}"
+    return passed, lines
+
+
 def first_working(candidates: list[Kernels], device: torch.device, dtype: torch.dtype, dim: int) -> Kernels | None:
     for kernels in candidates:
         try:

@@ -12,6 +12,9 @@ class AttentionMode:
         self._parts, self._request = parts, request
         self._fidelity = Fidelity()
         self.mode = "sparse" if self._wants_sparse() else "dense"
+        self.warnings: list[str] = []
+        if self.mode == "dense" and request.density != parts.spec.density:
+            self.warnings.append(f"density {request.density:g} was not used: attention was dense.")
 
     def for_clip(self) -> Attention:
         request, parts = self._request, self._parts
