@@ -60,7 +60,7 @@ def _check_device(name: str) -> bool:
     import psutil
     import torch
 
-    from mutoscope.attention.seam import BACKENDS, dense_backend, error_limit, kernel_error, kernels_for, library
+    from mutoscope.attention.seam import BACKENDS, dense_backend, describe_kernels
     from mutoscope.pipeline.parts import pick_dtype
 
     device = torch.device(name)
@@ -77,15 +77,9 @@ def _check_device(name: str) -> bool:
             dense_backend(backend, device, dtype)
             usable.append(backend)
     _say("  dense back ends", ", ".join(usable))
-    try:
-        error = kernel_error(kernels_for(device), device, dtype)
-    except Exception as failure:  # a compiler or driver can raise anything
-        _say("  sparse kernel", f"FAILED: {failure}")
-        return False
-    if device.type == "cpu":
-        _say("  C compiler", "builds the fused kernel" if library(64) else "none that works, so sparse is slower")
-    passed = error <= error_limit(dtype)
-    _say("  sparse kernel", f"{'ok' if passed else 'FAILED'}: {error:.1e} from the reference in {dtype}")
+    passed, lines = describe_kernels(device, dtype)
+    for label, text in lines.items():
+        _say(f"  {label}", text)
     return passed
 
 

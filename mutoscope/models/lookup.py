@@ -7,10 +7,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from mutoscope.errors import ModelError
+from mutoscope.errors import ModelError, RequestError
 from mutoscope.models.hub import GATE, fetch, read_config, tensor_names
 from mutoscope.models.spec import Dims, ModelSpec
 from mutoscope.models.table import FASTWAN_LEVELS, MODELS
+from mutoscope.options.files import FileOptions
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +29,16 @@ def known_model(name: str) -> ModelSpec | None:
     return MODELS.get(name.lower()) or next(by_source, None)
 
 
-def find_model(name: str) -> ModelSpec:
+def served_as(spec: ModelSpec, name: str | None) -> ModelSpec:
+    """The spec under the id that clients see."""
+    if name is None or name == spec.name:
+        return spec
+    if known_model(name):
+        raise RequestError(f"{name!r} is the name of a known checkpoint; choose one of your own", "served_model_name")
+    return replace(spec, name=name)
+
+
+def find_model(name: str, options: FileOptions | None = None) -> ModelSpec:
     if row := known_model(name):
         return row
     folder = Path(name).expanduser()
