@@ -5,11 +5,13 @@ render, between the last two computed steps, so any checkpoint, LoRA and step co
 follows the line through those two, as in TaylorSeer (Liu et al., 2025).
 """
 
+import math
+
 from torch import Tensor
 
 from mutoscope.pipeline.transformer import Residual
 
-THRESHOLD = 0.08  # the relative change that may be left to the forecast
+THRESHOLD = 0.07  # the relative change that may be left to the forecast
 MAX_SKIPS = 4
 WARM_UP = 0.1  # of the steps
 
@@ -17,17 +19,20 @@ WARM_UP = 0.1  # of the steps
 class StepCache:
     """For one expert in one clip. Guidance branches keep their own residuals, but skip together."""
 
-    def __init__(self, steps: int, branches: int) -> None:
+    def __init__(self, steps: int, branches: int, threshold: float | None = None) -> None:
         self.residuals = [Residual() for _ in range(branches)]
         self._steps = steps
-        self._step, self._rate = 0, float("inf")
+        self._threshold = THRESHOLD if threshold is None else threshold
+        self._last_computed = 0
+        self._rate = math.inf  # the relative change in one step
         self._forecasts: list[Tensor] = []
         self._slopes: list[Tensor] = []
 
     def decide(self, step: int) -> bool:
-        """Call it once before each step, and `observe` after."""
-        age = step - self._step
-        reuse = WARM_UP * self._steps <= step < self._steps - 1 and age <= MAX_SKIPS and age * self._rate < THRESHOLD
+        """Whether this step is skipped. Call it once before each step, and `observe` after."""
+        age = step - self._last_computed
+        in_the_middle = WARM_UP * self._steps <= step < self._steps - 1
+        reuse = in_the_middle and age <= MAX_SKIPS and age * self._rate < self._threshold
         for forecast, slope in zip(self._forecasts, self._slopes, strict=True):
             forecast += slope  # in place, so it is the residual's value too
         for residual in self.residuals:
@@ -39,9 +44,11 @@ class StepCache:
             return
         values = [residual.value for residual in self.residuals if residual.value is not None]
         if self._slopes:
+            age = step - self._last_computed
             for slope, value, forecast in zip(self._slopes, values, self._forecasts, strict=True):
-                slope.add_(value - forecast, alpha=1 / (step - self._step))
+                slope.add_(value - forecast, alpha=1 / age)
             self._rate = float(self._slopes[0].float().norm() / values[0].float().norm())
         else:
             self._slopes = [value.new_zeros(value.shape) for value in values]
-        self._step, self._forecasts = step, values
+        self._last_computed = step
+        self._forecasts = values
