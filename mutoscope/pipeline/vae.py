@@ -13,7 +13,6 @@ from mutoscope.events import Pixels
 from mutoscope.pipeline.residency import Residency, out_of_memory
 
 log = logging.getLogger(__name__)
-_AT_ONCE = 256  # latent pixels. Tiny frames share a call, whose fixed cost would outweigh them
 
 
 class _Conv(WanCausalConv3d):
@@ -60,11 +59,10 @@ class Vae:
 
     def stream(self, latents: Tensor, cache: list[Any]) -> Iterator[Tensor]:
         """Pixels as they are decoded, continuing from `cache`. A video's first frame comes alone."""
-        step = max(1, _AT_ONCE // latents.shape[3:].numel())
-        for latent in latents.tensor_split([*range(1 if cache[0] is None else step, latents.shape[2], step)], 2):
-            model, first = self._residency.use(self.model), cache[0] is None
+        for latent in latents.split(1, 2):
+            model = self._residency.use(self.model)
             x = model.post_quant_conv(latent / self._scale + self._mean)
-            x = model.decoder(x, feat_cache=cache, feat_idx=[0], first_chunk=first)
+            x = model.decoder(x, feat_cache=cache, feat_idx=[0], first_chunk=cache[0] is None)
             yield _pixels(unpatchify(x, model.config.patch_size or 1))
 
     def decode(self, latents: Tensor, tiled: bool = False) -> Iterator[Tensor]:
