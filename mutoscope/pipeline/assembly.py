@@ -11,6 +11,7 @@ from mutoscope.errors import RequestError
 from mutoscope.models.memory import GIB, Offload, Workload, choose_offload
 from mutoscope.models.spec import ModelSpec
 from mutoscope.options import LoadOptions
+from mutoscope.pipeline.fp8 import quantize_linears
 from mutoscope.pipeline.loading import CheckpointReader
 from mutoscope.pipeline.parts import Parts, pick_dtype
 from mutoscope.pipeline.residency import Residency
@@ -40,7 +41,7 @@ def load_parts(spec: ModelSpec, options: LoadOptions, device: torch.device) -> P
     for index in range(spec.experts):
         expert = reader.expert(index)
         if options.fp8:
-            expert.enable_layerwise_casting(torch.float8_e4m3fn, dtype)
+            quantize_linears(expert.blocks, device)
         if options.compile:
             expert.compile_blocks()
         experts.append(residency.add(expert, by_blocks=True, stays=live))
