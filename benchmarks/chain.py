@@ -17,9 +17,9 @@ from PIL import Image, ImageDraw
 from torch import Tensor
 
 from benchmarks.measure import CPU, describe, resident_peak, seconds
-from mutoscope import Engine, VideoRequest
+from mutoscope import Engine, VideoRequest, render_to_file
 from mutoscope.events import Pixels
-from mutoscope.media.mp4 import mp4_writer, record
+from mutoscope.models.plan import clip_spans
 from mutoscope.models.table import MODELS
 from training.judge import judge
 from training.scenes import SCENES, Scene
@@ -80,7 +80,7 @@ def measure(frames: Pixels, scene: Scene) -> list[float]:
     x, edge = frames.astype(np.float32), round(0.15 * len(frames))
     changes = np.abs(np.diff(x, axis=0)).mean((1, 2, 3))
     sharpness = np.sqrt(sum(np.square(np.diff(x, axis=axis)).mean((1, 2, 3)) for axis in (1, 2)))
-    seams = np.array(SPEC.clip_starts(len(frames))[1:]) - 1
+    seams = [start - 1 for start, _, carried in clip_spans(SPEC, len(frames), 1, False) if carried]
     seen = judge(frames[-edge:]).scene
     return [
         np.abs(x[-edge:].mean((0, 1, 2)) - x[:edge].mean((0, 1, 2))).max(),
@@ -142,8 +142,8 @@ def one_length(length: int) -> None:
     engine = Engine.load("demo", device="cpu")
     engine.render(VideoRequest(prompt="a", num_frames=40, num_inference_steps=2))
     with tempfile.TemporaryDirectory() as folder:
-        events = engine.generate(VideoRequest(prompt=SCENES[0].prompt, seconds=length, seed=0))
-        taken = seconds(lambda: record(events, mp4_writer(Path(folder, "a.mp4"), SPEC.size, SPEC.fps), lambda _: None))
+        request = VideoRequest(prompt=SCENES[0].prompt, seconds=length, seed=0)
+        taken = seconds(lambda: render_to_file(engine, request, Path(folder, "a.mp4"), resume=False))
     print(json.dumps([taken, resident_peak()]))
 
 

@@ -8,20 +8,25 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from mutoscope.client import Client
+    from mutoscope.control import Control
     from mutoscope.engine import Engine
     from mutoscope.errors import ModelError, RenderError, RequestError, ServerError
-    from mutoscope.events import Done, Frames, Progress
+    from mutoscope.events import ClipDone, Done, Frames, Preview, Progress
     from mutoscope.media.video import Video
     from mutoscope.objects import VideoObject
     from mutoscope.pipeline.diffusers_hook import use_sparse_attention
+    from mutoscope.rendering import render_to_file
     from mutoscope.request import VideoRequest
 
 __all__ = [
     "Client",
+    "ClipDone",
+    "Control",
     "Done",
     "Engine",
     "Frames",
     "ModelError",
+    "Preview",
     "Progress",
     "RenderError",
     "RequestError",
@@ -29,6 +34,7 @@ __all__ = [
     "Video",
     "VideoObject",
     "VideoRequest",
+    "render_to_file",
     "use_sparse_attention",
 ]
 
@@ -37,7 +43,9 @@ _HOMES = {
     "objects": ("VideoObject",),
     "engine": ("Engine",),
     "errors": ("ModelError", "RenderError", "RequestError", "ServerError"),
-    "events": ("Done", "Frames", "Progress"),
+    "events": ("ClipDone", "Done", "Frames", "Preview", "Progress"),
+    "control": ("Control",),
+    "rendering": ("render_to_file",),
     "media.video": ("Video",),
     "pipeline.diffusers_hook": ("use_sparse_attention",),
     "request": ("VideoRequest",),

@@ -2,9 +2,11 @@
 
 import base64
 import os
+import re
 import time
 import uuid
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any, Literal, Self, TypeVar
 from urllib.parse import quote
@@ -16,6 +18,7 @@ from mutoscope.media.files import atomic, prepare_output
 from mutoscope.media.images import image_bytes
 from mutoscope.objects import VideoList, VideoObject
 from mutoscope.request import VideoRequest, parse_request
+from mutoscope.stream_client import Stream, open_stream
 
 Result = TypeVar("Result")
 Id = str | VideoObject
@@ -28,7 +31,9 @@ class Client:
         self, url: str = "http://127.0.0.1:8000", api_key: str | None = None, *, retry_seconds: float = 30
     ) -> None:
         self._retry_seconds = retry_seconds
-        self._http = httpx.Client(base_url=f"{server_root(url)}/v1", headers=authorisation(api_key), timeout=300)
+        self._root = server_root(url)
+        self._headers = authorisation(api_key)
+        self._http = httpx.Client(base_url=f"{self._root}/v1", headers=self._headers, timeout=300)
 
     def create(
         self, request: VideoRequest | str | None = None, *, idempotency_key: str | None = None, **fields: Any
@@ -51,22 +56,28 @@ class Client:
             source = _data_url(video if isinstance(video, bytes) else Path(video).read_bytes())
         return self._submit("videos/extensions", wire_fields(request, fields) | {"video": source}, idempotency_key)
 
+    def stream(self, request: VideoRequest | str | None = None, **fields: Any) -> AbstractContextManager[Stream]:
+        """Watch a video as it is made. Without a length it runs until it is stopped, or the `with` block ends."""
+        return open_stream(self._root, self._headers, wire_fields(request, fields) | {"format": "jpeg"})
+
     def get(self, video: Id) -> VideoObject:
         return VideoObject(**self._call("GET", f"videos/{_id(video)}"))
 
     def wait(self, video: Id, timeout: float | None = None) -> VideoObject:
         """Until it completes. Raises RenderError if it fails or is cancelled, and TimeoutError after `timeout`."""
         began = time.monotonic()
-        while (video := self.get(video)).status in ("queued", "in_progress"):
+        video = self.get(video)
+        while video.status in ("queued", "in_progress"):
             waited = time.monotonic() - began
             if timeout is not None and waited > timeout:
                 raise TimeoutError(f"{video.id} is still {video.status} after {timeout:g} s")
             time.sleep(min(1.0, 0.05 + waited / 20))
-        if video.status != "completed":
-            raise RenderError(
-                *((video.error.message, video.error.code) if video.error else ("it was cancelled", "cancelled"))
-            )
-        return video
+            video = self.get(video)
+        if video.status == "completed":
+            return video
+        if video.error:
+            raise RenderError(video.error.message, video.error.code)
+        raise RenderError("it was cancelled", "cancelled")
 
     def list(self, order: Literal["asc", "desc"] = "desc") -> Iterator[VideoObject]:
         """Every video, fetched a page at a time."""
@@ -85,7 +96,8 @@ class Client:
         variant: Literal["video", "thumbnail", "spritesheet", "preview"] = "video",
     ) -> Path:
         """The file appears whole, or not at all."""
-        prepare_output(path := Path(path))
+        path = Path(path)
+        prepare_output(path)
 
         def fetch() -> None:
             with self._http.stream("GET", f"videos/{_id(video)}/content", params={"variant": variant}) as response:
@@ -134,19 +146,19 @@ class Client:
                 if error.status not in (408, 429, 502, 503, 504):
                     raise
                 failure = error
-            if (waited := time.monotonic() - began) >= self._retry_seconds:
+            waited = time.monotonic() - began
+            if waited >= self._retry_seconds:
                 raise failure
             time.sleep(min(2.0, 0.1 + waited / 4))
 
 
 def server_root(url: str) -> str:
     """Also from what an OpenAI client is given, which ends in /v1."""
-    root = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
-    try:
-        if httpx.URL(root).host and root.startswith(("http://", "https://", "ws://", "wss://")):
-            return "http" + root[2:] if root.startswith("ws") else root
-    except httpx.InvalidURL:
-        pass
+    root = url if "://" in url else f"http://{url}"
+    root = re.sub("^ws", "http", root).rstrip("/").removesuffix("/v1")
+    with suppress(httpx.InvalidURL):
+        if httpx.URL(root).host and root.startswith(("http://", "https://")):
+            return root
     raise RequestError(f"must be a URL such as http://127.0.0.1:8000, not {url!r}", "server")
 
 
@@ -177,9 +189,12 @@ def _check(response: httpx.Response) -> httpx.Response:
     response.read()
     try:
         error = response.json()["error"]
-        message, code, param = error["message"], error["code"], error["param"]
+        message = error["message"]
+        code = error["code"]
+        param = error["param"]
     except (ValueError, KeyError, TypeError):
-        message, code, param = f"{response.url} answered {response.status_code}", None, None
+        message = f"{response.url} answered {response.status_code}"
+        code = param = None
     if response.status_code == 400:
         raise RequestError(message.removeprefix(f"{param}: "), param)
     raise ServerError(message, response.status_code, code)

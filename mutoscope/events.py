@@ -1,14 +1,15 @@
 """What `Engine.generate` yields."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
+if TYPE_CHECKING:
+    from mutoscope.report import Report
+
 Pixels = NDArray[np.uint8]
-Sketching = Callable[[Callable[[], Pixels]], None]  # is offered, at each step, a way to draw a rough preview
 
 
 @dataclass(frozen=True)
@@ -18,14 +19,29 @@ class Progress:
 
 
 @dataclass(frozen=True)
+class Preview:
+    """Comes only when asked for, with `preview_interval`."""
+
+    image: Pixels  # [height, width, 3]: rough frames of the current clip, side by side
+
+
+@dataclass(frozen=True)
 class Frames:
     frames: Pixels  # [frames, height, width, 3]
     start: int  # index of the first one in the video
 
 
 @dataclass(frozen=True)
+class ClipDone:
+    """A clip, or a causal model's block, has ended. Comes only to a caller that passed a `Control`."""
+
+    index: int
+    end: int  # frames in the video so far
+
+
+@dataclass(frozen=True)
 class Done:
-    report: dict[str, Any]
+    report: "Report"
 
 
-Event = Progress | Frames | Done
+Event = Progress | Preview | Frames | ClipDone | Done

@@ -3,6 +3,7 @@
 import difflib
 import hashlib
 import re
+import secrets
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, cast
@@ -153,6 +154,16 @@ class VideoRequest(BaseModel):
             raise RequestError(f"{self.size} disagrees with width and height; give one or the other", "size")
         return self
 
+    def _size(self) -> str | None:
+        """WIDTHxHEIGHT, in whichever form it was given."""
+        if self.width:
+            return f"{self.width}x{self.height}"
+        return self.size
+
+    def _replace(self, **changes: Any) -> "VideoRequest":
+        """A checked copy. A change to None unsets the field."""
+        return parse_request(dict(self) | changes)
+
     def _images(self) -> dict[str, Image]:
         return {field: source for field in IMAGES if (source := getattr(self, field)) is not None}
 
@@ -188,6 +199,10 @@ class ResolvedRequest(VideoRequest):
             data = source.encode(errors="replace") if isinstance(source, str) and source.startswith("data:") else source
             settings[field] = f"sha256:{hashlib.sha256(data).hexdigest()}" if isinstance(data, bytes) else str(data)
         return settings
+
+
+def draw_seed() -> int:
+    return secrets.randbelow(2**31)
 
 
 def rough_work(settings: Mapping[str, Any]) -> float:

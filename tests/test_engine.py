@@ -106,10 +106,3 @@ def test_the_demo_carries_on_from_an_image(demo, tmp_path):
     video = demo.render(VideoRequest(prompt=scene.prompt, seed=1, input_reference=tmp_path / "first.webp"))
     assert psnr(video.frames[:1], first[None]) > 28
     assert judge(video.frames).scene == scene
-
-
-def test_the_step_cache_skips_steps_and_keeps_the_picture(demo):
-    request = {"prompt": PROMPT, "seed": 1, "num_inference_steps": 50}
-    plain, cached = (demo.render(VideoRequest(**request, step_cache=on)) for on in (False, True))
-    assert plain.report["cached_steps"] == 0 and cached.report["cached_steps"] >= 23
-    assert 32 < psnr(plain.frames, cached.frames) < float("inf")

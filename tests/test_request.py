@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from mutoscope import RequestError, VideoRequest
+from mutoscope.models.ignored import ignored_settings
 from mutoscope.models.resolve import resolve
 from mutoscope.models.table import MODELS
 from mutoscope.request import parse_request
@@ -85,3 +86,26 @@ def test_image_models_ask_for_their_images_and_follow_their_shape(tmp_path):
     with pytest.raises(RequestError, match=r"last_image.*i2v"):
         resolve(MODELS["wan2.1-flf2v"], VideoRequest(prompt="a", input_reference=path))
     assert resolve(MODELS["wan2.1-i2v-480p"], VideoRequest(prompt="a", input_reference=path)).size == "544x736"
+
+
+@pytest.mark.parametrize(
+    ("model", "fields", "ignored"),
+    [
+        ("fastwan-1.3b", {"flow_shift": 8}, ["flow_shift"]),
+        ("fastwan-1.3b", {"flow_shift": 8, "num_inference_steps": 4}, []),
+        ("fastwan-1.3b", {"attention_tolerance": 0.1}, ["attention_tolerance"]),
+        ("wan2.2-t2v-4step", {"negative_prompt": "blur", "flow_shift": 8}, ["negative_prompt"]),
+        ("wan2.1-1.3b", {"negative_prompt": "blur", "step_cache_threshold": 0.1}, ["step_cache_threshold"]),
+        ("self-forcing", {"density": 0.5, "drift_correction": 0.5}, ["density", "drift_correction"]),
+        *((model, {}, []) for model in ("fastwan-1.3b", "wan2.2-t2v-4step", "self-forcing")),
+    ],
+)
+def test_a_setting_that_the_checkpoint_ignores_is_named(model, fields, ignored):
+    request = resolve(MODELS[model], VideoRequest(prompt="a", **fields))
+    sentences = ignored_settings(MODELS[model], request, vsa=model == "fastwan-1.3b")
+    assert [sentence.split()[0] for sentence in sentences] == ignored
+
+
+def test_the_report_carries_what_was_ignored(demo):
+    request = VideoRequest(prompt="a", negative_prompt="b", guidance_scale=1, num_frames=1, num_inference_steps=1)
+    assert demo.render(request).report["warnings"][0].startswith("negative_prompt is ignored")

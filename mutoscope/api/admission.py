@@ -64,12 +64,12 @@ class Admission:
     def _extension(self, fields: dict[str, Any], columns: dict[str, Any]) -> Admitted:
         video, storage = fields.get("video"), self._backend.storage
         request, files = _parse({name: value for name, value in fields.items() if name != "video"})
-        origin = {"prompt": None, "anchor": None}
+        origin: dict[str, Any] = {"prompt": None}
         with ExitStack() as stack:
             if isinstance(video, dict) or (isinstance(video, str) and video.startswith("video_")):
                 parent = self._finished(str(video.get("id")) if isinstance(video, dict) else video)
                 request = _inherit(request, parent)
-                origin = {name: (parent.report["drift"] or {}).get(name) for name in origin}
+                origin = {"prompt": [parent.request["prompt"], *parent.request["prompts"]][-1]}
                 path = stack.enter_context(storage.as_file(attempt_key(parent, "video.mp4")))
                 files["source.png"] = storage.read(attempt_key(parent, "last.png"))
             elif video is None:

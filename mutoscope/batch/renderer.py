@@ -7,7 +7,6 @@ import queue
 import sys
 import threading
 import time
-from pathlib import Path
 from typing import Any
 
 from mutoscope.errors import ModelError, explain
@@ -30,17 +29,12 @@ class Renderer:
             self._say(error=explain(error))
 
     def _render(self, task: dict[str, Any]) -> dict[str, Any]:
-        from mutoscope.extend.folder import ClipFolder
-        from mutoscope.extend.run import Run
-        from mutoscope.media.mp4 import mp4_writer, record
+        from mutoscope.rendering import render_to_file
         from mutoscope.request import ResolvedRequest
 
-        request, path = ResolvedRequest.model_validate(task["settings"]), Path(task["path"])
-        clips = ClipFolder(path)
-        events = self._load(request.model, task["loading"])._start(request, Run(store=clips))
-        report = record(events, mp4_writer(path, (request.width, request.height), request.fps), self._progress)
-        clips.clear()
-        return report
+        request = ResolvedRequest.model_validate(task["settings"])
+        engine = self._load(request.model, task["loading"])
+        return dict(render_to_file(engine, request, task["path"], on_event=self._progress))
 
     def _load(self, model: str, options: dict[str, Any]) -> Any:
         """One model at a time. One that will not load is not tried again."""
@@ -59,8 +53,8 @@ class Renderer:
             raise self._engine
         return self._engine
 
-    def _progress(self, event: Progress) -> None:
-        if time.monotonic() - self._said > _INTERVAL:
+    def _progress(self, event: object) -> None:
+        if isinstance(event, Progress) and time.monotonic() - self._said > _INTERVAL:
             self._say(stage=event.stage, fraction=event.fraction)
 
     def _say(self, **answer: Any) -> None:

@@ -31,7 +31,7 @@ def compare(prompt: str, fields: dict[str, Any], engine: dict[str, Any], output:
         ("sparse", {"attention": "sparse"}),
     ):
         with progress_bar(label) as advance:
-            videos.append(collect(loaded.generate(request.model_copy(update=changes)), request, advance))
+            videos.append(collect(loaded.generate(request.model_copy(update=changes)), advance))
     _, dense, sparse = videos
     Video(np.concatenate([dense.frames, sparse.frames], 2), request.fps, {}).save(output)
 

@@ -16,17 +16,8 @@ def extend(
 ) -> None:
     """Continue a video by --seconds. The result keeps its size, rate, colours and sound."""
     from mutoscope.cli.local import Outputs, checked, render_to
-    from mutoscope.errors import RequestError
-    from mutoscope.extend.run import Origin
-    from mutoscope.media.joining import joining
-    from mutoscope.media.source import probe
-    from mutoscope.models.extension import resolve_extension
+    from mutoscope.extend.origin import follow_file
 
-    spec, asked = checked({"prompt": prompt, **fields}, engine)
-    source = probe(video)
-    if output.exists() and output.samefile(video):
-        raise RequestError("is the video itself; give another name, so that the original is kept", "output")
-    request, added = resolve_extension(spec, asked, source)
-    last = source.last_frame()
-    writer = joining(output, source, last, added, (request.width, request.height), request.fps)
-    render_to(Outputs(output, report, plot), writer, request, engine, seeded="seed" in fields, origin=Origin(last))
+    spec, request = checked({"prompt": prompt, **fields}, engine)
+    request, continuation = follow_file(spec, request, video, output)
+    render_to(Outputs(output, report, plot), spec, request, engine, continuation)

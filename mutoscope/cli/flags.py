@@ -48,8 +48,12 @@ def with_flags(**groups: Flags) -> Callable[[Callable[..., None]], Callable[...,
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
         @functools.wraps(command)
         def wrapper(**values: Any) -> None:
-            taken = {group: {field: values.pop(field) for field in flags} for group, flags in groups.items()}
-            given = {group: {k: v for k, v in found.items() if v not in (None, [])} for group, found in taken.items()}
+            given: dict[str, dict[str, Any]] = {group: {} for group in groups}
+            for group, flags in groups.items():
+                for field in flags:
+                    value = values.pop(field)
+                    if value not in (None, []):
+                        given[group][field] = value
             command(**values, **given)
 
         own = [p for name, p in inspect.signature(command).parameters.items() if name not in groups]

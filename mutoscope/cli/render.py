@@ -14,9 +14,9 @@ def render(
     plot: Plot = None,
 ) -> None:
     """Render one video, and print its path. A long one that was interrupted resumes when run again."""
-    from mutoscope.cli.local import Outputs, plan, render_to
-    from mutoscope.media.mp4 import mp4_writer
+    from mutoscope.cli.local import Outputs, checked, render_to
+    from mutoscope.models.resolve import resolve
 
-    request = plan({"prompt": prompt, **fields}, engine)
-    writer = mp4_writer(output, (request.width, request.height), request.fps)
-    render_to(Outputs(output, report, plot), writer, request, engine, seeded="seed" in fields)
+    spec, request = checked({"prompt": prompt, **fields}, engine)
+    resolve(spec, request)  # refuses what the model cannot do, before its weights load
+    render_to(Outputs(output, report, plot), spec, request, engine)

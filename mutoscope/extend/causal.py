@@ -1,62 +1,74 @@
-"""Autoregressive video, a block of latent frames at a time, after Self-Forcing (Huang et al., 2025)."""
+"""A request on a causal checkpoint: rolled out a block at a time, and decoded as it is made."""
 
 import functools
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 
-from mutoscope.events import Pixels, Progress
+from mutoscope.events import Pixels, Preview, Progress
 from mutoscope.extend.rollout import Rollout
-from mutoscope.extend.run import Run
+from mutoscope.models.plan import ClipPlan
 from mutoscope.models.spec import Causal
-from mutoscope.pipeline.conditioning import Canvas
+from mutoscope.pipeline.canvas import Canvas
 from mutoscope.pipeline.denoise import require_finite
 from mutoscope.pipeline.parts import Parts
+from mutoscope.pipeline.preview import Previews
 from mutoscope.pipeline.sampling import draw_noise, make_sampler
 from mutoscope.pipeline.vae import to_pixels
+from mutoscope.report import Report
 from mutoscope.request import ResolvedRequest
 
 
-class Live:
-    """A request on a causal checkpoint, decoded as it is made."""
-
-    def __init__(self, parts: Parts, causal: Causal, request: ResolvedRequest, run: Run) -> None:
-        self._parts, self._causal, self._request, self._run = parts, causal, request, run
+class CausalStream:
+    def __init__(self, parts: Parts, causal: Causal, request: ResolvedRequest, previews: Previews) -> None:
+        self._parts = parts
+        self._causal = causal
+        self._request = request
+        self._previews = previews
+        self._canvas = Canvas.around(parts.spec, request.height, request.width)
+        self._generator = torch.Generator()
+        _, height, width = parts.spec.latent_shape(1, request.height, request.width)
+        shape = (1, parts.vae.channels, causal.block, height, width)
+        self._noise = functools.partial(draw_noise, shape, self._generator, parts.device)
         self._blocks = 0
 
-    def render(self) -> Iterator[Progress | Pixels]:
-        parts, request, spec = self._parts, self._request, self._parts.spec
-        yield Progress("encoding", 0.0)
-        canvas, decoding = Canvas.around(spec, request.height, request.width), parts.vae.new_cache()
-        shape = (1, parts.vae.channels, self._causal.block, *spec.latent_shape(1, request.height, request.width)[1:])
-        noise = functools.partial(draw_noise, shape, torch.Generator().manual_seed(request.seed), parts.device)
-        prompt, done = request.prompt, 0
-        rollout = Rollout(parts.experts[0], self._causal, parts.text.embed(prompt), parts.dense, parts.dtype)
-        while done < request.num_frames:
-            if (wanted := self._run.steer() or self._scheduled(done)) != prompt:
-                rollout.switch(parts.text.embed(prompt := wanted))
-            parts.residency.use(parts.experts[0])
-            for latents in rollout.block(noise(), make_sampler(request, spec.levels, parts.scheduler, noise)):  # noqa: B007
-                yield Progress("denoising", done / request.num_frames)
-            self._blocks += 1
-            if self._run.on_sketch:
-                self._run.on_sketch(functools.partial(parts.vae.sketch, latents))
-            yield Progress("decoding", done / request.num_frames)
-            for frames in parts.vae.stream(latents, decoding):
-                require_finite(frames, f"the decoding of frame {done + 1}")
-                pixels = to_pixels(canvas.crop(frames[: request.num_frames - done]).clamp(0, 1))
-                done += len(pixels)
-                yield pixels
-                if done == request.num_frames:
-                    break
+    def render(self, block: ClipPlan) -> Iterator[Progress | Preview | Pixels]:
+        parts = self._parts
+        if block.number == 0:
+            yield Progress("encoding", 0.0)
+            self._begin(block)
+        elif block.prompt != self._prompt:
+            self._rollout.switch(parts.text.embed(block.prompt))
+        self._prompt: str = block.prompt
+
+        parts.residency.use(parts.experts[0])
+        noise = self._noise()
+        sampler = make_sampler(self._request, parts.spec.levels, parts.scheduler, self._noise)
+        for step in self._rollout.block(noise, sampler):
+            latents = step
+            yield Progress("denoising", 0.0)
+        self._blocks += 1
+        if self._previews.due():
+            yield self._previews.draw(latents)
+
+        yield Progress("decoding", 0.0)
+        done = 0
+        for decoded in parts.vae.stream(latents, self._decoder_cache):
+            require_finite(decoded, f"the decoding of frame {block.start + done + 1}")
+            frames = self._canvas.crop(decoded[: block.frames - done])
+            done += len(frames)
+            yield to_pixels(frames.clamp(0, 1))
+            if done == block.frames:
+                break
         yield Progress("decoding", 1.0)
 
-    def _scheduled(self, frame: int) -> str:
-        """Each of `prompts` takes over at the block nearest to where its clip would start in a chain."""
-        prompts, spec = [self._request.prompt, *self._request.prompts], self._parts.spec
-        middle = frame + self._causal.block * spec.stride[0] // 2
-        return prompts[min(len(prompts) - 1, (middle - 1) // (spec.frames - 1))]
+    def report(self) -> Report:
+        return {"attention": "causal", "fidelity": None, "cached_steps": 0, "blocks": self._blocks}
 
-    def report(self) -> dict[str, Any]:
-        return {"attention": "causal", "fidelity": None, "cached_steps": 0, "drift": None, "blocks": self._blocks}
+    def _begin(self, block: ClipPlan) -> None:
+        parts = self._parts
+        self._generator.manual_seed(block.seed)
+        self._rollout = Rollout(
+            parts.experts[0], self._causal, parts.text.embed(block.prompt), parts.dense, parts.dtype
+        )
+        self._decoder_cache = parts.vae.new_cache()

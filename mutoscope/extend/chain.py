@@ -2,141 +2,121 @@
 
 import hashlib
 import json
-from collections.abc import Generator, Iterator
-from typing import Any
+from collections.abc import Iterator
 
 import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
 
-from mutoscope.events import Pixels, Progress
+from mutoscope.events import Pixels, Preview, Progress
 from mutoscope.extend import drift
-from mutoscope.extend.meter import Meter
-from mutoscope.extend.run import Run
-from mutoscope.extend.saved import SavedClip, pack, unpack
-from mutoscope.pipeline.clip import Clip, Renderer
-from mutoscope.pipeline.conditioning import Still
+from mutoscope.extend.origin import Origin
+from mutoscope.extend.saved import ClipStore, SavedClip, pack, unpack
+from mutoscope.media.images import read_image
+from mutoscope.media.stills import stretch
+from mutoscope.models.plan import ClipPlan
+from mutoscope.pipeline.canvas import Canvas, Still
+from mutoscope.pipeline.clip import ClipRenderer
+from mutoscope.pipeline.conditioning import Clip
 from mutoscope.pipeline.parts import Parts
+from mutoscope.pipeline.preview import Previews
 from mutoscope.pipeline.vae import to_pixels
+from mutoscope.report import Report
 from mutoscope.request import ResolvedRequest
 
 
-def clip_seed(seed: int, index: int) -> int:
-    """Not seed + index, which would give neighbouring seeds the same noise one clip apart."""
-    return int.from_bytes(hashlib.sha256(f"{seed} {index}".encode()).digest()[:7]) if index else seed
-
-
 class Chain:
-    def __init__(self, parts: Parts, request: ResolvedRequest, run: Run, loras: str = "") -> None:
+    def __init__(
+        self,
+        parts: Parts,
+        request: ResolvedRequest,
+        previews: Previews,
+        origin: Origin | None,
+        store: ClipStore | None,
+        loras: str,
+    ) -> None:
         """`loras` identifies the LoRA files' contents, which the request only names."""
-        self._request, self._run, self._loras = request, run, loras
-        self._renderer = Renderer(parts, request, run.on_sketch)
-        self._canvas, self._meter, self._resumed = self._renderer.canvas, Meter(), 0
+        self._parts = parts
+        self._request = request
+        self._store = store
+        self._loras = loras
+        self._renderer = ClipRenderer(parts, request, previews)
+        self._canvas = Canvas.around(parts.spec, request.height, request.width)
+        self._resumed = 0
         # What one clip hands to the next.
-        self._still: Still | None = None
+        self._context: list[Still] = []
         self._anchor: Tensor | None = None
         self._prompt: str | None = None
+        if origin:
+            # Stretched, not cropped: the new frames are stretched back.
+            image = Image.fromarray(stretch(origin.frames[-1], request.width, request.height))
+            self._context = [Still.fitted(image, self._canvas)]
+            self._prompt = origin.prompt
+            self._anchor = None if origin.anchor is None else torch.tensor(origin.anchor)
 
-    def render(self) -> Iterator[Progress | Pixels]:
-        request, continuing = self._request, self._run.origin is not None
-        self._begin()
-        starts = self._renderer.parts.spec.clip_starts(request.num_frames, continuing)
-        for index, (start, end) in enumerate(zip(starts, [*starts[1:], request.num_frames], strict=True)):
-            prompt = self._run.steer() or [request.prompt, *request.prompts][min(index, len(request.prompts))]
-            if prompt != self._prompt:
-                self._prompt, self._anchor = prompt, None
-            shared = continuing or index > 0
-            last = self._renderer.still("last_image") if end == request.num_frames else None
-            clip = Clip(prompt, clip_seed(request.seed, index), end - start + shared, self._still, last)
-            self._meter.begin(prompt)
-            for item in self._saved(clip, index, shared) if len(starts) > 1 else self._fresh(clip, shared):
-                if isinstance(item, Progress):
-                    yield Progress(item.stage, (start + item.fraction * (end - start)) / request.num_frames)
-                else:
-                    self._meter.add(item)
-                    yield item
-
-    def report(self) -> dict[str, Any]:
-        measured = self._meter.report()
-        ending = {"prompt": self._prompt, "anchor": None if self._anchor is None else self._anchor.tolist()}
-        return {**self._renderer.report(), "drift": measured and measured | ending, "resumed_clips": self._resumed}
-
-    def _begin(self) -> None:
-        if (origin := self._run.origin) is None:
-            self._still = self._renderer.still("input_reference")
-            return
-        # Stretched, not cropped: the new frames are stretched back.
-        image = Image.fromarray(origin.frame).resize(
-            (self._request.width, self._request.height), Image.Resampling.LANCZOS
-        )
-        self._still, self._prompt = Still.fitted(image, self._canvas), origin.prompt
-        self._anchor = None if origin.anchor is None else torch.tensor(origin.anchor)
-        self._meter.follow(np.asarray(image))
-
-    def _saved(self, clip: Clip, index: int, shared: bool) -> Iterator[Progress | Pixels]:
-        """From the store if it is there, and otherwise into it."""
-        if (store := self._run.store) is None:
-            yield from self._fresh(clip, shared)
-            return
+    def render(self, plan: ClipPlan) -> Iterator[Progress | Preview | Pixels]:
+        if plan.prompt != self._prompt:
+            self._prompt = plan.prompt
+            self._anchor = None
+        clip = self._clip(plan)
+        store = self._store if plan.frames < self._request.num_frames else None
+        name = str(plan.number + 1)
         key = self._key(clip)
-        if saved := unpack(store.load(index), key):
-            self._still, self._anchor = Still(torch.from_numpy(saved.last)), torch.from_numpy(saved.anchor)
+        saved = store and unpack(store.load(name), key)
+        if saved:
+            self._context = [Still(torch.from_numpy(saved.last))]
+            self._anchor = torch.from_numpy(saved.anchor)
             self._resumed += 1
             yield saved.frames
             yield Progress("decoding", 1.0)
             return
-        chunks = []
-        for item in self._fresh(clip, shared):
-            if not isinstance(item, Progress):
-                chunks.append(item)
-            yield item
-        assert self._still is not None and self._anchor is not None
-        store.save(
-            index, pack(SavedClip(np.concatenate(chunks), self._still.pixels.numpy(), self._anchor.numpy()), key)
-        )
+
+        delivered = []
+        held = []
+        for item in self._renderer.render(clip):
+            if not isinstance(item, Tensor):
+                yield item
+                continue
+            held.append(item.cpu())
+            if not plan.context:
+                delivered.append(to_pixels(self._canvas.crop(item)))
+                yield delivered[-1]
+        frames = torch.cat(held)
+        if plan.context:
+            given = drift.tones(clip.context[0].pixels[None], self._canvas)[0]
+            seen = drift.tones(frames, self._canvas)
+            changes = drift.corrections(seen, given, self._anchor, self._request.drift_correction)
+            frames = torch.stack(list(map(drift.corrected, frames[1:], changes)))
+            for chunk in frames.split(4):
+                delivered.append(to_pixels(self._canvas.crop(chunk)))
+                yield delivered[-1]
+        self._context = [Still(frames[-1].clone())]  # as floats, before any rounding
+        if self._anchor is None:
+            self._anchor = drift.closing_tone(drift.tones(frames, self._canvas))
+        if store:
+            last = self._context[0].pixels.numpy()
+            store.save(name, pack(SavedClip(np.concatenate(delivered), last, self._anchor.numpy()), key))
+
+    def report(self) -> Report:
+        return {**self._renderer.report(), "resumed_clips": self._resumed}
+
+    def _clip(self, plan: ClipPlan) -> Clip:
+        context = self._context
+        if plan.first_image is not None:
+            context = [Still.fitted(read_image(plan.first_image, "input_reference"), self._canvas)]
+        last = None
+        if plan.last_image is not None:
+            last = Still.fitted(read_image(plan.last_image, "last_image"), self._canvas)
+        return Clip(plan.prompt, plan.seed, plan.context + plan.frames, context, last)
 
     def _key(self, clip: Clip) -> str:
         """Leaves out the video's length and later prompts, so that clips survive a change to those."""
         later = {"prompt", "prompts", "seconds", "num_frames", "priority", "input_reference", "last_image"}
         later |= {name for name in ("step_cache_threshold", "attention_int8") if getattr(self._request, name) is None}
-        parts, anchor = self._renderer.parts, None if self._anchor is None else self._anchor.tolist()
-        facts = [
-            self._request.model_dump(exclude=later),
-            clip[:3],
-            anchor,
-            self._loras,
-            *parts.fingerprint(),
-        ]
+        anchor = None if self._anchor is None else self._anchor.tolist()
+        facts = [self._request.model_dump(exclude=later), clip[:3], anchor, self._loras, *self._parts.fingerprint()]
         digest = hashlib.sha256(json.dumps(facts, sort_keys=True).encode())
-        for still in (clip.first, clip.last):
+        for still in (*(clip.context or [None]), clip.last):
             digest.update(still.pixels.numpy().tobytes() if still else b"-")
         return digest.hexdigest()
-
-    def _fresh(self, clip: Clip, shared: bool) -> Iterator[Progress | Pixels]:
-        items, seen = self._renderer.render(clip), []
-        for item in self._joined(items, clip) if shared else items:
-            if isinstance(item, Progress):
-                yield item
-            else:
-                seen.append(drift.tones(item, self._canvas))
-                self._still = Still(item[-1].cpu().clone())  # as floats, before any rounding
-                yield to_pixels(self._canvas.crop(item))
-        if self._anchor is None:
-            self._anchor = drift.closing_tone(torch.cat(seen))
-
-    def _joined(self, items: Iterator[Progress | Tensor], clip: Clip) -> Generator[Progress | Tensor, None, None]:
-        """The clip without its first frame, which the video already has. Correcting it means waiting for its end."""
-        chunks, seen = [], []
-        for item in items:
-            if isinstance(item, Progress):
-                yield item
-            else:
-                chunks.append(item.cpu())
-                seen.append(drift.tones(item, self._canvas))
-        assert clip.first is not None
-        given = drift.tones(clip.first.pixels[None], self._canvas)[0]
-        changes = drift.corrections(torch.cat(seen), given, self._anchor, self._request.drift_correction)
-        frames = [frame for chunk in chunks for frame in chunk][1:]
-        for start in range(0, len(frames), 4):
-            yield torch.stack(list(map(drift.corrected, frames[start : start + 4], changes[start : start + 4])))

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from mutoscope.pipeline.conditioning import Canvas
+from mutoscope.pipeline.canvas import Canvas
 
 _FLAT = 0.01  # a spread below this says nothing about gain
 # Beyond these, in one clip, the scene has changed; it has not drifted.

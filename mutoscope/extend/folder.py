@@ -1,40 +1,51 @@
-"""Saved clips in a folder beside the output, for runs without a server."""
+"""Saved clips in a folder, for runs without a server."""
 
 import json
+import os
 import re
 from contextlib import suppress
 from pathlib import Path
+from typing import Self
 
 from mutoscope.media.files import PARTIAL_NAME, atomic
+from mutoscope.request import VideoRequest, draw_seed
 
 
 class ClipFolder:
-    """`OUT.mp4.clips/` holds `clip-N.npz`, and `run.json`, version 1, with the seed that was drawn."""
+    """It holds `clip-NAME.npz`, and `run.json`, version 1, with the seed that was drawn."""
 
-    def __init__(self, output: Path) -> None:
-        self.path = output.with_name(f"{output.name.encode()[:240].decode(errors='ignore')}.clips")
-        self._run: str | None = None
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._run: str | None = None  # written with the first clip
 
-    def seed(self, prompt: str, drawn: int) -> int:
-        """The seed of an unfinished run of this prompt, or else `drawn`, which is kept with the first clip."""
+    @classmethod
+    def beside(cls, output: Path) -> Self:
+        name = os.fsencode(output.name)[:240].decode(errors="ignore")
+        return cls(output.with_name(f"{name}.clips"))
+
+    def with_seed(self, request: VideoRequest) -> VideoRequest:
+        """A request without a seed takes that of an earlier run of its prompt, or draws one that is then kept."""
+        if request.seed is not None:
+            return request
         with suppress(OSError, ValueError, KeyError, TypeError):
             run = json.loads((self.path / "run.json").read_bytes())
-            if (run["version"], run["prompt"]) == (1, prompt):
-                return int(run["seed"])
-        self._run = json.dumps({"version": 1, "prompt": prompt, "seed": drawn})
-        return drawn
+            if run["version"] == 1 and run["prompt"] == request.prompt:
+                return request._replace(seed=run["seed"])
+        seed = draw_seed()
+        self._run = json.dumps({"version": 1, "prompt": request.prompt, "seed": seed})
+        return request._replace(seed=seed)
 
-    def load(self, index: int) -> bytes | None:
+    def load(self, name: str) -> bytes | None:
         with suppress(FileNotFoundError):
-            return (self.path / f"clip-{index + 1}.npz").read_bytes()
+            return (self.path / f"clip-{name}.npz").read_bytes()
         return None
 
-    def save(self, index: int, data: bytes) -> None:
-        self.path.mkdir(exist_ok=True)
+    def save(self, name: str, data: bytes) -> None:
+        self.path.mkdir(parents=True, exist_ok=True)
         if self._run:
             self._write("run.json", self._run.encode())
             self._run = None
-        self._write(f"clip-{index + 1}.npz", data)
+        self._write(f"clip-{name}.npz", data)
 
     def clear(self) -> None:
         """Removes only what it wrote."""

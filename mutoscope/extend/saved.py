@@ -8,7 +8,7 @@ import io
 import logging
 import zipfile
 import zlib
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -16,6 +16,12 @@ from mutoscope.events import Pixels
 
 log = logging.getLogger(__name__)
 VERSION = 1
+
+
+class ClipStore(Protocol):
+    def load(self, name: str) -> bytes | None: ...
+
+    def save(self, name: str, data: bytes) -> None: ...
 
 
 class SavedClip(NamedTuple):

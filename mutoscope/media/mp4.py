@@ -2,18 +2,17 @@
 
 import subprocess
 import tempfile
-from collections.abc import Callable, Generator, Iterator
-from contextlib import AbstractContextManager, closing, contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from fractions import Fraction
 from pathlib import Path
 from typing import IO, Any, cast
 
 import ffmpeg
-import imageio_ffmpeg
 import numpy as np
 
 from mutoscope.errors import RenderError
-from mutoscope.events import Event, Frames, Pixels, Progress
+from mutoscope.events import Pixels
 from mutoscope.media.files import atomic
 
 # ffmpeg's default conversion truncates, and loses a level of brightness on every round trip.
@@ -23,9 +22,12 @@ BT709 = {"colorspace": "bt709", "color_primaries": "bt709", "color_trc": "bt709"
 
 
 Write = Callable[[Pixels], None]
+Writer = Callable[[Path, tuple[int, int], float], AbstractContextManager[Write]]  # from a path, a size and a rate
 
 
 def command(graph: Any, level: str = "error") -> list[str]:
+    import imageio_ffmpeg  # here, so that the engine runs without it until a file is needed
+
     graph = graph.global_args("-v", level, "-nostdin", "-hide_banner")
     return graph.compile(imageio_ffmpeg.get_ffmpeg_exe(), overwrite_output=True)
 
@@ -95,20 +97,3 @@ def mp4_writer(path: Path, size: tuple[int, int], fps: float) -> Iterator[Write]
         graph = encoding(size, fps, f"file:{partial.absolute()}", movflags="+faststart", **H264)
         with feeding(graph) as write:
             yield write
-
-
-def record(
-    events: Generator[Event, None, None],
-    writer: AbstractContextManager[Write],
-    on_progress: Callable[[Progress], None],
-) -> dict[str, Any]:
-    """Encode a render's frames as they come, and return its report."""
-    with closing(events), writer as write:
-        for event in events:
-            if isinstance(event, Progress):
-                on_progress(event)
-            elif isinstance(event, Frames):
-                write(event.frames)
-            else:
-                report = event.report
-    return report

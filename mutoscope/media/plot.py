@@ -6,12 +6,13 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from mutoscope.media.files import atomic
+from mutoscope.report import DriftReport
 
 _PANELS = ("brightness", "colour", "contrast", "sharpness", "motion", "seam_jump")
 
 
-def plot_drift(drift: dict[str, Any], path: Path) -> None:
-    clips = drift["clips"]
+def plot_drift(drift: DriftReport, path: Path) -> None:
+    clips: list[Any] = drift["clips"]
     figure = Figure((10, 5.5), layout="constrained")
     figure.suptitle("Each clip, in levels of 255. Shaded clips have a warning.")
     for name, axes in zip(_PANELS, figure.subplots(2, 3, sharex=True).flat, strict=True):

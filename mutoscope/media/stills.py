@@ -46,3 +46,8 @@ def _pick(path: Path, numbers: list[int], size: tuple[int, int], longest: int) -
     if not (data := run(raw, path, DECODE_SECONDS).stdout):
         raise OSError("the stored video cannot be decoded")
     return np.frombuffer(data, np.uint8).reshape(-1, height, width, 3)
+
+
+def stretch(frame: Pixels, width: int, height: int) -> Pixels:
+    """To another size, whatever its shape."""
+    return np.asarray(Image.fromarray(frame).resize((width, height), Image.Resampling.LANCZOS))

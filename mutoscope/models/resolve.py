@@ -1,13 +1,12 @@
 """Fill a request from a checkpoint's defaults, or refuse it."""
 
 import math
-import secrets
 
 from mutoscope.errors import RequestError
 from mutoscope.media.images import read_image
 from mutoscope.models.lookup import known_model
 from mutoscope.models.spec import ModelSpec
-from mutoscope.request import MAX_SIDE, ResolvedRequest, VideoRequest
+from mutoscope.request import MAX_SIDE, ResolvedRequest, VideoRequest, draw_seed
 
 
 def is_named(spec: ModelSpec, name: str) -> bool:
@@ -34,7 +33,7 @@ def resolve(spec: ModelSpec, request: VideoRequest, continuing: bool = False) ->
     guidance_2 = spec.guidance_2 if request.guidance_scale is None and spec.guidance_2 else guidance
     defaults = {
         "negative_prompt": spec.negative_prompt,
-        "seed": secrets.randbelow(2**31),
+        "seed": draw_seed(),
         "num_inference_steps": spec.steps,
         "guidance_scale": guidance,
         "guidance_scale_2": None if spec.boundary is None else guidance_2,

@@ -1,48 +1,27 @@
-"""First and last frames, as data for the one denoising loop."""
+"""What a clip is made from, as data for the one denoising loop."""
 
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
-import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor
 
-from mutoscope.media.images import crop_to_shape
-from mutoscope.models.spec import ModelSpec
+from mutoscope.pipeline.canvas import Still
 from mutoscope.pipeline.parts import Parts
 
-
-class Canvas(NamedTuple):
-    """The size on the model's grid that is rendered, around the size that is delivered."""
-
-    height: int
-    width: int
-    rows: slice
-    columns: slice
-
-    @classmethod
-    def around(cls, spec: ModelSpec, height: int, width: int) -> "Canvas":
-        full_height, full_width = (side * spec.stride[1] for side in spec.latent_shape(1, height, width)[1:])
-        top, left = (full_height - height) // 2, (full_width - width) // 2
-        return cls(full_height, full_width, slice(top, top + height), slice(left, left + width))
-
-    def crop(self, frames: Tensor) -> Tensor:
-        return frames[:, self.rows, self.columns]
+_GREY = 0.5
 
 
-class Still(NamedTuple):
-    pixels: Tensor  # [canvas height, canvas width, 3] in 0..1
-    original: Image.Image | None = None  # CLIP scales it down itself
+class Clip(NamedTuple):
+    """Text, images, chains and restyling differ in these values, and not in the loop."""
 
-    @classmethod
-    def fitted(cls, image: Image.Image, canvas: Canvas) -> "Still":
-        """The image fills the delivered frame; its edges are repeated over the rest of the canvas."""
-        rows, columns = canvas.rows, canvas.columns
-        size = (columns.stop - columns.start, rows.stop - rows.start)
-        image = crop_to_shape(image, *size)
-        margins = ((rows.start, canvas.height - rows.stop), (columns.start, canvas.width - columns.stop), (0, 0))
-        pixels = np.asarray(image.resize(size, Image.Resampling.LANCZOS))
-        return cls(torch.from_numpy(np.pad(pixels, margins, "edge")) / 255, image)
+    prompt: str
+    seed: int
+    frames: int
+    context: Sequence[Still] = ()  # the frames that it begins with
+    last: Still | None = None
+    source: Tensor | None = None  # frames to start from, under noise, in place of noise alone
+    strength: float = 1.0  # the share of the steps that is run
 
 
 class Condition(NamedTuple):
@@ -54,34 +33,51 @@ class Condition(NamedTuple):
         return torch.cat([self.held, latents[:, :, self.held.shape[2] :]], 2)
 
     def inputs(self, latents: Tensor, timestep: Tensor) -> tuple[Tensor, Tensor]:
+        """The transformer's input, and its timesteps: one for all frames, unless some are held at 0."""
         held = self.held.shape[2]
-        noisy = torch.arange(latents.shape[2] if held else 1, device=latents.device) >= held
+        count = latents.shape[2] if held else 1
+        noisy = torch.arange(count, device=latents.device) >= held
         return torch.cat([self.hold(latents), self.channels], 1), (noisy * timestep)[None]
 
 
-def condition(parts: Parts, noise: Tensor, frames: int, first: Still | None, last: Still | None) -> Condition:
-    """`last` is placed at frame number `frames`, which may come before the end of the latents."""
-    held, channels = noise[:, :, :0], noise[:, :0]
-    if first is None:
-        return Condition(held, channels, None)
+def condition(parts: Parts, clip: Clip, latents: Tensor) -> Condition:
+    no_frames = latents[:, :, :0]
+    no_channels = latents[:, :0]
+    if not clip.context:
+        return Condition(no_frames, no_channels, None)
+    context = torch.stack([still.pixels for still in clip.context])
     if parts.spec.image == "latent":
-        return Condition(parts.vae.encode(first.pixels[None]), channels, None)
+        return Condition(parts.vae.encode(context), no_channels, None)
+    features = _clip_features(parts, clip)
+    return Condition(no_frames, _image_channels(parts, clip, context, latents), features)
 
+
+def _image_channels(parts: Parts, clip: Clip, context: Tensor, latents: Tensor) -> Tensor:
+    """A mask of the frames that are given, then the latents of a video that holds them."""
     stride = parts.spec.stride[0]
-    video = torch.full((1 + stride * (noise.shape[2] - 1), *first.pixels.shape), 0.5)
-    given = torch.zeros(len(video), device=noise.device)
-    video[0], given[0] = first.pixels, 1
-    if last is not None:
-        video[frames - 1 :], given[frames - 1 :] = last.pixels, 1
+    length = 1 + stride * (latents.shape[2] - 1)
+    video = torch.full((length, *context.shape[1:]), _GREY)
+    given = torch.zeros(length, device=latents.device)
+    video[: len(context)] = context
+    given[: len(context)] = 1
+    if clip.last is not None:  # the clip may end before its latents do
+        video[clip.frames - 1 :] = clip.last.pixels
+        given[clip.frames - 1 :] = 1
+
     # One mask channel for each pixel frame of a latent frame. The first latent frame has only one.
-    mask = torch.cat([given[:1].repeat(stride - 1), given]).view(-1, stride).T[None, :, :, None, None]
-    # A first-and-last checkpoint always looks at two images, also in a chain's earlier clips.
-    stills = [first, last or first] if parts.spec.last_image == "required" else [first]
-    features = _clip_features(parts, *parts.vision, stills) if parts.vision else None
-    return Condition(held, torch.cat([mask.expand(-1, -1, -1, *noise.shape[3:]), parts.vae.encode(video)], 1), features)
+    given = torch.cat([given[:1].repeat(stride - 1), given])
+    mask = given.view(-1, stride).T[None, :, :, None, None]
+    mask = mask.expand(-1, -1, -1, *latents.shape[3:])
+    return torch.cat([mask, parts.vae.encode(video)], 1)
 
 
-def _clip_features(parts: Parts, processor: Any, encoder: Any, stills: list[Still]) -> Tensor:
-    images = [s.original or Image.fromarray((s.pixels * 255).round().byte().cpu().numpy()) for s in stills]
-    pixels = processor(images=images, return_tensors="pt").pixel_values.to(parts.device)
-    return parts.residency.use(encoder)(pixels, output_hidden_states=True).hidden_states[-2]
+def _clip_features(parts: Parts, clip: Clip) -> Tensor | None:
+    if parts.vision is None:
+        return None
+    processor, encoder = parts.vision
+    stills = [clip.context[0]]
+    if parts.spec.last_image == "required":  # it always looks at two images, also in a chain's earlier clips
+        stills.append(clip.last or clip.context[0])
+    pixels = processor(images=[still.image() for still in stills], return_tensors="pt").pixel_values
+    output = parts.residency.use(encoder)(pixels.to(parts.device), output_hidden_states=True)
+    return output.hidden_states[-2]

@@ -19,43 +19,63 @@ class GuidedModel:
     """The experts under classifier-free guidance (Ho and Salimans, 2022), for one clip."""
 
     def __init__(
-        self, parts: Parts, request: ResolvedRequest, prompt: str, condition: Condition, attention: Attention
+        self,
+        parts: Parts,
+        request: ResolvedRequest,
+        prompt: str,
+        condition: Condition,
+        attention: Attention,
+        steps: int,
     ) -> None:
-        self._parts, self._request, self._condition, self._attention = parts, request, condition, attention
-        self._scales = [request.guidance_scale, request.guidance_scale_2 or 0.0]
-        prompts = [prompt, request.negative_prompt] if max(self._scales) > 1 else [prompt]
-        self._texts = [parts.text.embed(text) for text in prompts]
-        self._expert = -1
-        self.skipped = 0
+        self.skipped = 0  # steps, by the step cache
+        self._parts = parts
+        self._request = request
+        self._condition = condition
+        self._attention = attention
+        self._steps = steps
+        self._scales = [request.guidance_scale, request.guidance_scale_2 or 0.0]  # of each expert
+        self._texts = [parts.text.embed(prompt)]
+        if max(self._scales) > 1:
+            self._texts.append(parts.text.embed(request.negative_prompt))
+        self._expert: int | None = None
+        self._contexts: list[Context] = []  # one for each guidance branch
+        self._cache: StepCache | None = None
 
     def __call__(self, latents: Tensor, timestep: Tensor, step: int) -> Tensor:
-        parts, boundary = self._parts, self._parts.spec.boundary
-        self._switch(int(boundary is not None and timestep < 1000 * boundary))
-        model, cache = parts.residency.use(parts.experts[self._expert]), self._cache
-        x, timesteps = self._condition.inputs(latents, timestep)
-        self.skipped += bool(cache and cache.decide(step))
-        wanted, *unwanted = (
-            model(
-                x.to(parts.dtype),
-                timesteps,
-                context,
-                self._attention,
-                step,
-                (self._expert, n),
-                cache and cache.residuals[n],
-            )
-            for n, context in enumerate(self._contexts)
-        )
-        if cache:
-            cache.observe(step)
-        return unwanted[0] + self._scales[self._expert] * (wanted - unwanted[0]) if unwanted else wanted
-
-    def _switch(self, expert: int) -> None:
+        """The flow's velocity."""
+        expert = self._expert_for(timestep)
         if expert != self._expert:
-            self._expert = expert
-            texts = self._texts if self._scales[expert] > 1 else self._texts[:1]
-            self._contexts = [Context(text, self._condition.features) for text in texts]
-            self._cache = StepCache(self._request.num_inference_steps, len(texts)) if self._request.step_cache else None
+            self._switch_to(expert)
+        model = self._parts.residency.use(self._parts.experts[expert])
+        x, timesteps = self._condition.inputs(latents, timestep)
+        x = x.to(self._parts.dtype)
+
+        if self._cache and self._cache.decide(step):
+            self.skipped += 1
+        velocities = []
+        for branch, context in enumerate(self._contexts):
+            residual = self._cache.residuals[branch] if self._cache else None
+            velocities.append(model(x, timesteps, context, self._attention, step, (expert, branch), residual))
+        if self._cache:
+            self._cache.observe(step)
+
+        if len(velocities) == 1:
+            return velocities[0]
+        conditional, unconditional = velocities
+        return unconditional + self._scales[expert] * (conditional - unconditional)
+
+    def _expert_for(self, timestep: Tensor) -> int:
+        boundary = self._parts.spec.boundary
+        if boundary is not None and timestep < 1000 * boundary:
+            return 1
+        return 0
+
+    def _switch_to(self, expert: int) -> None:
+        self._expert = expert
+        branches = 2 if self._scales[expert] > 1 else 1
+        self._contexts = [Context(text, self._condition.features) for text in self._texts[:branches]]
+        if self._request.step_cache:
+            self._cache = StepCache(self._steps, branches, self._request.step_cache_threshold)
 
 
 def denoise(
@@ -64,7 +84,8 @@ def denoise(
     """After each step, the latents, and the clean ones that the model predicts."""
     for step, timestep in enumerate(sampler.timesteps):
         flow = velocity(latents, timestep, step)
-        latents, predicted = sampler.step(flow, step, latents), latents - float(timestep) / 1000 * flow
+        predicted = latents - float(timestep) / 1000 * flow
+        latents = sampler.step(flow, step, latents)
         require_finite(latents, f"denoising step {step + 1} of {len(sampler.timesteps)}")
         yield latents, predicted
 

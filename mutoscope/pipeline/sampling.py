@@ -13,6 +13,7 @@ from mutoscope.request import ResolvedRequest
 
 class Sampler(Protocol):
     timesteps: Tensor
+    first_level: float  # of noise, from 0 to 1
 
     def step(self, velocity: Tensor, index: int, latents: Tensor) -> Tensor: ...
 
@@ -20,14 +21,16 @@ class Sampler(Protocol):
 class Solver:
     """The checkpoint's own diffusers scheduler."""
 
-    def __init__(self, config: dict[str, Any], steps: int, shift: float) -> None:
+    def __init__(self, config: dict[str, Any], steps: int, shift: float, skipped: int = 0) -> None:
         cls = getattr(diffusers, str(config.get("_class_name")), None)
         if cls is None:
             raise ModelError(f"diffusers has no scheduler named {config.get('_class_name')}")
-        self._scheduler = cls.from_config(config | {"flow_shift" if "flow_shift" in config else "shift": shift})
+        shift_key = "flow_shift" if "flow_shift" in config else "shift"
+        self._scheduler = cls.from_config(config | {shift_key: shift})
         self._scheduler.set_timesteps(steps)
-        self._scheduler.set_begin_index(0)
-        self.timesteps: Tensor = self._scheduler.timesteps
+        self._scheduler.set_begin_index(skipped)
+        self.timesteps: Tensor = self._scheduler.timesteps[skipped:]
+        self.first_level = float(self._scheduler.sigmas[skipped])
 
     def step(self, velocity: Tensor, index: int, latents: Tensor) -> Tensor:
         return self._scheduler.step(velocity, self.timesteps[index], latents, return_dict=False)[0]
@@ -35,7 +38,7 @@ class Solver:
 
 def draw_noise(shape: tuple[int, ...], generator: torch.Generator, device: torch.device) -> Tensor:
     """Drawn on the CPU, as diffusers draws it, so that a seed means the same on every device."""
-    return torch.randn(shape, generator=generator, dtype=torch.float32).to(device)
+    return torch.randn(shape, generator=generator, dtype=torch.float32).to(device, non_blocking=True)
 
 
 class Euler:
@@ -44,6 +47,7 @@ class Euler:
     def __init__(self, levels: Sequence[float]) -> None:
         self._levels = [*levels, 0.0]
         self.timesteps = 1000 * torch.tensor(levels)
+        self.first_level = levels[0]
 
     def step(self, velocity: Tensor, index: int, latents: Tensor) -> Tensor:
         return latents + (self._levels[index + 1] - self._levels[index]) * velocity.float()
@@ -57,19 +61,33 @@ class Renoise(Euler):
         self._noise = noise
 
     def step(self, velocity: Tensor, index: int, latents: Tensor) -> Tensor:
-        clean, level = latents - self._levels[index] * velocity.float(), self._levels[index + 1]
-        return (1 - level) * clean + level * self._noise() if level else clean
+        clean = latents - self._levels[index] * velocity.float()
+        level = self._levels[index + 1]
+        if level == 0:
+            return clean
+        return (1 - level) * clean + level * self._noise()
 
 
 def shifted_levels(steps: int, shift: float) -> list[float]:
-    return [shift * s / (1 + (shift - 1) * s) for s in (1 - index / steps for index in range(steps))]
+    even = [1 - index / steps for index in range(steps)]
+    return [shift * level / (1 + (shift - 1) * level) for level in even]
 
 
 def make_sampler(
-    request: ResolvedRequest, trained_levels: Sequence[float], scheduler: dict[str, Any], noise: Callable[[], Tensor]
+    request: ResolvedRequest,
+    trained_levels: Sequence[float],
+    scheduler: dict[str, Any],
+    noise: Callable[[], Tensor],
+    strength: float = 1.0,
 ) -> Sampler:
+    """It runs the last `strength` of the request's steps."""
     steps = request.num_inference_steps
+    skipped = steps - max(1, int(steps * strength))
     if request.sampler == "checkpoint":
-        return Solver(scheduler, steps, request.flow_shift)
-    levels = trained_levels if len(trained_levels) == steps else shifted_levels(steps, request.flow_shift)
-    return Euler(levels) if request.sampler == "euler" else Renoise(levels, noise)
+        return Solver(scheduler, steps, request.flow_shift, skipped)
+    levels = trained_levels
+    if len(levels) != steps:
+        levels = shifted_levels(steps, request.flow_shift)
+    if request.sampler == "euler":
+        return Euler(levels[skipped:])
+    return Renoise(levels[skipped:], noise)

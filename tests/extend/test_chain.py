@@ -12,8 +12,7 @@ from benchmarks.chain import tinted
 from mutoscope import Engine, RequestError, VideoRequest
 from mutoscope.extend.folder import ClipFolder
 from mutoscope.extend.meter import Meter
-from mutoscope.extend.run import Run
-from mutoscope.media.video import collect
+from mutoscope.models.plan import clip_spans
 from mutoscope.models.resolve import resolve
 from mutoscope.models.table import MODELS
 from tests.support.files import ROOT
@@ -95,16 +94,15 @@ def test_what_cannot_chain_says_why(model, fields, hint):
 
 @given(st.integers(1, 500), st.booleans())
 def test_clips_cover_any_length_and_none_is_too_long(frames, continuing):
-    lengths = np.diff([*MODELS["demo"].clip_starts(frames, continuing), frames])
+    lengths = np.diff([*(start for start, _, _ in clip_spans(MODELS["demo"], frames, 1, continuing)), frames])
     assert lengths.min() >= 1 and lengths[0] + continuing <= 33 and (lengths[1:] <= 32).all()
 
 
 def test_saved_clips_are_reused_only_while_whole_and_right(demo, tmp_path):
-    store = ClipFolder(tmp_path / "out.mp4")
+    store = ClipFolder(tmp_path / "clips")
 
     def render(**more):
-        request = resolve(MODELS["demo"], VideoRequest(**QUICK | {"num_frames": 97, "size": "32x32"} | more))
-        return collect(demo._start(request, Run(store=store)), request)
+        return demo.render(VideoRequest(**QUICK | {"num_frames": 97, "size": "32x32"} | more), resume=store.path)
 
     first = render()
     (store.path / "clip-2.npz").write_bytes((store.path / "clip-2.npz").read_bytes()[:-999])

@@ -1,0 +1,31 @@
+"""Settings that a request gives and its render does not use."""
+
+from mutoscope.models.spec import ModelSpec
+from mutoscope.request import ResolvedRequest
+
+
+def ignored_settings(spec: ModelSpec, request: ResolvedRequest, vsa: bool) -> list[str]:
+    """A sentence for each. They are not refused, since stored jobs and reports may hold them."""
+    reasons = {}
+    fixed_levels = request.sampler != "checkpoint" and len(spec.levels) == request.num_inference_steps
+    if fixed_levels and request.flow_shift != spec.shift:
+        reasons["flow_shift"] = f"at {len(spec.levels)} steps, {spec.name} runs the noise levels it was trained on"
+
+    guided = max(request.guidance_scale, request.guidance_scale_2 or 0) > 1
+    if not guided and request.negative_prompt not in ("", spec.negative_prompt):
+        reasons["negative_prompt"] = "it acts only at a guidance_scale above 1"
+    if request.step_cache_threshold is not None and not request.step_cache:
+        reasons["step_cache_threshold"] = "step_cache is off"
+    if vsa and request.attention_tolerance is not None:
+        reasons["attention_tolerance"] = f"{spec.name} runs VSA, which keeps the same share of every head"
+
+    if spec.causal:
+        changed = {
+            "density": request.density != spec.density,
+            "attention_tolerance": request.attention_tolerance is not None,
+            "attention_int8": request.attention_int8,
+        }
+        reasons |= {field: f"{spec.name} attends densely to a short window" for field in changed if changed[field]}
+        if request.drift_correction not in (0, 1):
+            reasons["drift_correction"] = f"{spec.name} is not chained, so nothing is corrected"
+    return [f"{field} is ignored: {reason}" for field, reason in reasons.items()]

@@ -1,0 +1,41 @@
+"""What a render says of itself. At run time these are plain dicts, ready for JSON."""
+
+from typing import Any, TypedDict
+
+
+class ClipReport(TypedDict):
+    """In levels of 255."""
+
+    clip: int
+    start: int
+    frames: int
+    brightness: float
+    colour: list[float]
+    contrast: float
+    sharpness: float
+    motion: float | None
+    seam_jump: float | None
+    strays: bool
+
+
+class DriftReport(TypedDict):
+    clips: list[ClipReport]
+    colour_shift: list[float]
+    warnings: list[str]
+
+
+class Report(TypedDict, total=False):
+    settings: dict[str, Any]
+    frames: int
+    device: str
+    dtype: str
+    offload: str
+    timings: dict[str, float]
+    attention: str
+    fidelity: dict[str, Any] | None
+    cached_steps: int
+    lora: list[dict[str, Any]]
+    drift: DriftReport | None
+    resumed_clips: int  # of a chain
+    blocks: int  # of a causal model
+    warnings: list[str]
