@@ -1,20 +1,19 @@
 """Checkpoint files, from a folder or the Hugging Face hub."""
 
 import json
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError, safe_open
-
 from mutoscope.errors import ModelError
 
-GATE = ".to_gate_compress."
+
+def is_local(source: str) -> bool:
+    return Path(source).is_dir()
 
 
 def fetch(source: str, patterns: list[str]) -> Path:
     """The folder that holds `source`'s files, downloading those that match `patterns` if need be."""
-    if Path(source).is_dir():
+    if is_local(source):
         return Path(source)
     from huggingface_hub import errors, snapshot_download
 
@@ -25,14 +24,38 @@ def fetch(source: str, patterns: list[str]) -> Path:
     except errors.RepositoryNotFoundError:
         reason = "the hub has no such model, or it is private. Check the name, or set HF_TOKEN"
     except Exception as error:  # the hub's client raises its HTTP library's errors as well as its own
-        reason = f"{first_line(error)}. Run again to resume the download, or pass a local folder as the model"
+        reason = f"{first_line(error)}. Run again, which keeps every finished file, or pass a local folder as the model"
     raise ModelError(f"cannot download {source}: {reason}")
 
 
 def fetch_file(source: str, path: str) -> Path:
-    if not (file := fetch(source, [path]) / path).is_file():
+    file = fetch(source, [path]) / path
+    if not file.is_file():
         raise ModelError(f"{source} has no file {path}")
     return file
+
+
+def cached_snapshot(folder: Path) -> tuple[str, Path] | None:
+    """The hub id and the snapshot, if this is a model's folder in a hub cache, or one of its snapshots."""
+    repository = folder.parent.parent if folder.parent.name == "snapshots" else folder
+    if not repository.name.startswith("models--") or not (repository / "snapshots").is_dir():
+        return None
+    hub_id = repository.name.removeprefix("models--").replace("--", "/")
+    if folder != repository:
+        return hub_id, folder
+    snapshots = {path.name: path for path in (repository / "snapshots").iterdir() if path.is_dir()}
+    main = repository / "refs/main"
+    if main.is_file() and main.read_text().strip() in snapshots:
+        return hub_id, snapshots[main.read_text().strip()]
+    if len(snapshots) == 1:
+        return hub_id, next(iter(snapshots.values()))
+    raise ModelError(f"{folder} has {len(snapshots)} snapshots and no main one. Name a folder under its snapshots/")
+
+
+def snapshot_of(path: Path) -> Path:
+    """The path itself, unless it is a model's folder in a hub cache."""
+    cached = cached_snapshot(path.resolve()) if path.is_dir() else None
+    return cached[1] if cached else path
 
 
 def first_line(error: BaseException) -> str:
@@ -43,20 +66,9 @@ def read_config(path: Path) -> dict[str, Any]:
     try:
         config = json.loads(path.read_text(encoding="utf-8-sig"))
     except FileNotFoundError:
-        raise ModelError(
-            f"{path} is missing: this is not a complete diffusers-format Wan checkpoint (their names end in -Diffusers)"
-        ) from None
+        raise ModelError(f"{path} is missing: this is not a complete diffusers-format Wan checkpoint") from None
     except (OSError, ValueError) as error:
         raise ModelError(f"cannot read {path}: {first_line(error)}") from None
     if not isinstance(config, dict):
         raise ModelError(f"cannot read {path}: it is not a JSON object")
     return config
-
-
-def tensor_names(folder: Path) -> dict[Path, list[str]]:
-    """Of each readable safetensors file. A damaged one is left for the loader to name."""
-    names = {}
-    for path in sorted(folder.glob("*.safetensors")):
-        with suppress(OSError, SafetensorError), safe_open(path, "numpy") as file:
-            names[path] = list(file.keys())
-    return names

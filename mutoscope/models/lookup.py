@@ -1,17 +1,21 @@
-"""From an alias, hub id or folder to a spec."""
+"""From an alias, hub id, folder or file to a spec."""
 
 import difflib
 import logging
 import re
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from mutoscope.errors import ModelError, RequestError
-from mutoscope.models.hub import GATE, fetch, read_config, tensor_names
-from mutoscope.models.spec import Dims, ModelSpec
-from mutoscope.models.table import FASTWAN_LEVELS, MODELS
-from mutoscope.options.files import FileOptions
+from mutoscope.models import recipes
+from mutoscope.models.headers import read_header
+from mutoscope.models.hub import cached_snapshot, fetch, snapshot_of
+from mutoscope.models.layouts import split_components
+from mutoscope.models.shapes import latent_channels
+from mutoscope.models.sources import EXPERTS, components_in, kind_of, local_entries, locate, needed_components
+from mutoscope.models.spec import ModelSpec
+from mutoscope.models.table import MODELS
+from mutoscope.options.files import WEIGHT_SUFFIXES, FileOptions
 
 log = logging.getLogger(__name__)
 
@@ -39,58 +43,100 @@ def served_as(spec: ModelSpec, name: str | None) -> ModelSpec:
 
 
 def find_model(name: str, options: FileOptions | None = None) -> ModelSpec:
-    if row := known_model(name):
-        return row
-    folder = Path(name).expanduser()
-    if name and folder.is_dir():
-        source = str(folder.resolve())
-        return known_model(source) or _describe(name, source, folder)
-    if re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and not folder.parent.is_dir():
-        return _describe(name, name, fetch(name, ["model_index.json", "*/*config.json"]))
+    """With `options`, the files that they name are checked against the model too."""
+    options = options or FileOptions()
+    spec = known_model(name) or _describe(name, options)
+    if options.replacements():
+        _check_options(spec, options)
+        _check_shapes(spec, options)
+    return spec
+
+
+def _describe(name: str, options: FileOptions) -> ModelSpec:
+    path = Path(name).expanduser()
+    if name and path.is_dir():
+        return _describe_folder(name, path.resolve())
+    if path.is_file():
+        return recipes.describe_file(name, path.absolute(), options.transformer_2 is not None)
+    if path.suffix in WEIGHT_SUFFIXES:
+        raise ModelError(f"there is no file {name}")
+    if re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and not path.parent.is_dir():
+        return _describe_hub_id(name)
     near = difflib.get_close_matches(name.lower(), MODELS, 1)
     hint = f"Did you mean {near[0]!r}?" if near else f"The aliases are {', '.join(MODELS)}."
-    raise ModelError(f"model {name!r} is not an alias, a folder or a hub id. {hint}")
+    raise ModelError(f"model {name!r} is not an alias, a folder, a file or a hub id. {hint}")
 
 
-def _describe(name: str, source: str, folder: Path) -> ModelSpec:
-    """A spec from the checkpoint's own configs. One shaped like a known checkpoint takes that one's defaults."""
-    index = read_config(folder / "model_index.json")
-    if not str(index.get("_class_name")).startswith("Wan"):
-        raise ModelError(f"{name} is a {index.get('_class_name')}, not a Wan checkpoint")
-    dit, vae = read_config(folder / "transformer/config.json"), read_config(folder / "vae/config.json")
-    scheduler = read_config(folder / "scheduler/scheduler_config.json")
-    if dit.get("_class_name") != "WanTransformer3DModel":
-        raise ModelError(f"{name} has a {dit.get('_class_name')}; only WanTransformer3DModel is supported")
-
-    vae_channels, boundary = vae.get("z_dim", 16), index.get("boundary_ratio")
-    keys = ("num_attention_heads", "num_layers", "ffn_dim", "in_channels", "attention_head_dim", "text_dim")
-    dims = Dims(*(dit.get(key, usual) for key, usual in zip(keys, MODELS["wan2.1-14b"].dims, strict=True)))
-    channels, clip_vision = dims.channels > vae_channels, dit.get("image_dim") is not None
-    two_images = dit.get("pos_embed_seq_len") is not None
-    found: dict[str, Any] = {
-        "dims": dims,
-        "stride": (vae.get("scale_factor_temporal") or 4, vae.get("scale_factor_spatial") or 8),
-        "image": "latent" if index.get("expand_timesteps") else "channels" if channels else "none",
-        "last_image": "required" if two_images else "optional" if channels and not clip_vision else "none",
-        "clip_vision": clip_vision,
-    }
-    spec = ModelSpec(name, source, dims, shift=scheduler.get("flow_shift", scheduler.get("shift", 1.0)))
-    if _has_gates(folder / "transformer"):
-        spec = replace(spec, density=0.2)
-    if "DMD" in index["_class_name"] or spec.density == 0.2:
-        spec = replace(spec, sampler="renoise", levels=FASTWAN_LEVELS, steps=3, guidance=1.0)
-
-    def kind(row: ModelSpec) -> tuple[Any, ...]:
-        return row.dims, row.last_image, row.experts, row.sampler
-
-    wanted = kind(replace(spec, boundary=boundary, **found))
-    shaped = [row for row in MODELS.values() if row.dims == dims and not row.loras and not row.weights]
-    # Some differ only in their weights; the folder's name may tell them apart.
-    named = [row for row in shaped if Path(row.source).name.lower() in source.lower()]
-    alike = named or [row for row in shaped if kind(row) == wanted]
-    return replace(alike[0] if alike else spec, name=name, source=source, boundary=boundary, **found)
+def _describe_hub_id(name: str) -> ModelSpec:
+    # The Wan team's own repositories hold the same weights as their diffusers-format twins.
+    if name.lower().startswith("wan-ai/") and (twin := known_model(f"{name}-Diffusers")):
+        log.info("%s runs as %s, from %s.", name, twin.name, twin.source)
+        return twin
+    return recipes.describe_diffusers(name, name, fetch(name, ["model_index.json", "*/*config.json"]))
 
 
-def _has_gates(folder: Path) -> bool:
-    """Whether it was trained with VSA."""
-    return any(GATE in key for keys in tensor_names(folder).values() for key in keys)
+def _describe_folder(name: str, folder: Path) -> ModelSpec:
+    if row := known_model(str(folder)):
+        return row
+    if cached := cached_snapshot(folder):
+        hub_id, folder = cached
+        if row := known_model(hub_id):
+            log.info("%s is %s in a hub cache, and runs with the recipe of %s.", name, hub_id, row.name)
+            return _from_snapshot(replace(row, name=name), folder)
+    if not (folder / "model_index.json").exists():
+        if recipes.is_original(folder):
+            return recipes.describe_original(name, folder)
+        raise ModelError(
+            f"{folder} has no model_index.json, so it is not a diffusers-format checkpoint, nor is it one of the "
+            f"Wan team's own. To see the single files in it, run: mutoscope models {name}"
+        )
+    return recipes.describe_diffusers(name, str(folder), folder)
+
+
+def _from_snapshot(row: ModelSpec, snapshot: Path) -> ModelSpec:
+    if row.weights is None:
+        return replace(row, source=str(snapshot))
+    weights = row.weights._replace(file=row.weights.file._replace(source=str(snapshot)))
+    return replace(row, weights=weights)
+
+
+def _check_options(spec: ModelSpec, options: FileOptions) -> None:
+    given = options.replacements()
+    for option, path in given.items():
+        if not path.exists():
+            raise RequestError(f"there is no {path}", option)
+        if option in ("model_dir", "tokenizer") and not path.is_dir():
+            raise RequestError(f"{path} is not a folder", option)
+        if option == "model_dir":
+            if not components_in(snapshot_of(path)):
+                raise RequestError(f"{path} holds no checkpoint, in diffusers' layout or the Wan team's", option)
+        elif option not in needed_components(spec):
+            raise RequestError(f"{spec.name} has no such component", option)
+        elif path.is_file() and (entries := read_header(path)) is not None:
+            kind = kind_of(option)
+            if kind not in split_components(entries).components:
+                raise ModelError(f"{path} holds no Wan {kind.replace('_', ' ')}. {recipes.what_it_is(entries)}")
+    high, low = (given.get(expert, Path()).name.lower() for expert in EXPERTS)
+    if "low" in high and "high" not in high and "high" in low:
+        log.warning("By their names, the experts are swapped: --transformer is the high-noise one.")
+
+
+def _check_shapes(spec: ModelSpec, options: FileOptions) -> None:
+    """Before anything is downloaded or loaded."""
+    for name, file in locate(spec, options).components.items():
+        if name in EXPERTS and (entries := local_entries(file, name)):
+            shape = recipes.shape_of_tensors(entries)
+            if shape != recipes.shape_of_spec(spec):
+                suits = " or ".join(f"--model {row.name}" for row in recipes.rows_shaped(shape))
+                raise ModelError(
+                    f"{Path(*file)} ({shape}) does not fit {spec.name} ({recipes.shape_of_spec(spec)}). "
+                    f"It suits {suits or 'no known checkpoint'}"
+                )
+        elif name == "vae" and (entries := local_entries(file, name)):
+            # An image model's input is the latents, a mask of four channels, and the image's latents.
+            wanted = (spec.dims.channels - 4) // 2 if spec.image == "channels" else spec.dims.channels
+            if latent_channels(entries) != wanted:
+                raise ModelError(
+                    f"{Path(*file)} has {latent_channels(entries)} latent channels, and {spec.name} needs {wanted}. "
+                    "Only the 5B takes Wan 2.2's VAE; the other models, A14B included, take Wan 2.1's"
+                )

@@ -43,10 +43,17 @@ class Weights(NamedTuple):
     lora: HubFile | None = None  # merged in; its alpha equals its rank
 
 
+class Svi(NamedTuple):
+    """How a Stable Video Infinity LoRA (Li et al., 2025) conditions a clip."""
+
+    context_frames: int  # carried over a seam; only the first is marked as given
+    anchored: bool  # the rest of the conditioning video repeats the shot's first image, and is not grey
+
+
 @dataclass(frozen=True)
 class ModelSpec:
     name: str
-    source: str  # a hub id or a folder
+    source: str  # a hub id, a folder or a single file
     dims: Dims
     size: tuple[int, int] = (832, 480)
     frames: int = 81  # one clip
@@ -68,6 +75,9 @@ class ModelSpec:
     clip_vision: bool = False
     causal: Causal | None = None
     weights: Weights | None = None
+    svi: Svi | None = None
+    recipe: str = ""  # the alias that supplies whatever a single file, or one of the Wan team's folders, lacks
+    gigabytes: float = 0.0  # about how much an alias downloads
 
     @property
     def grid(self) -> int:
@@ -81,21 +91,21 @@ class ModelSpec:
     @property
     def origin(self) -> str:
         """The hub id or folder that holds its transformer."""
-        return self.weights.file.source if self.weights else self.source
+        if self.weights:
+            return self.weights.file.source
+        return self.source
 
     @property
     def endless(self) -> bool:
         """Whether it can go on past one clip."""
         return self.causal is not None or self.image != "none"
 
-    def clip_starts(self, frames: int, continuing: bool = False) -> list[int]:
-        """Where each clip's new frames begin. A clip that continues another shares one frame with it."""
-        return [0, *range(self.frames - continuing, frames, self.frames - 1)]
-
     def latent_shape(self, frames: int, height: int, width: int) -> tuple[int, int, int]:
         """The smallest latent (frames, height, width) that covers a video."""
         latent_frames = 1 + math.ceil((frames - 1) / self.stride[0])
-        return latent_frames, 2 * math.ceil(height / self.grid), 2 * math.ceil(width / self.grid)
+        rows = math.ceil(height / self.grid)
+        columns = math.ceil(width / self.grid)
+        return latent_frames, 2 * rows, 2 * columns
 
     def tokens(self, frames: int, height: int, width: int) -> int:
         """In one clip of a video."""

@@ -1,10 +1,13 @@
-"""The known checkpoints. Wan's defaults and negative prompt are the Wan team's, from their official configs."""
+"""The known checkpoints. Wan's defaults and negative prompt are the Wan team's, from their official configs.
+
+Sizes are of the published files where those are known, and otherwise estimates from the number of parameters.
+"""
 
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from mutoscope.models.spec import Causal, Dims, HubFile, ModelSpec, Weights
+from mutoscope.models.spec import Causal, Dims, HubFile, ModelSpec, Svi, Weights
 
 _NEGATIVE = (
     "色调艳丽，过曝，静态，细节模糊不清，字幕，风格，作品，画作，画面，静止，整体发灰，最差质量，低质量，"
@@ -16,52 +19,71 @@ _720P = (1280, 720)
 FASTWAN_LEVELS = (1.0, 0.757, 0.522)
 
 
-def _wan(alias: str, repository: str, dims: Dims, negative: str = "", **more: Any) -> ModelSpec:
-    return ModelSpec(alias, f"Wan-AI/{repository}-Diffusers", dims, negative_prompt=negative + _NEGATIVE, **more)
+def _wan(alias: str, repository: str, dims: Dims, gigabytes: float, **more: Any) -> ModelSpec:
+    settings = {"negative_prompt": _NEGATIVE, **more}
+    return ModelSpec(alias, f"Wan-AI/{repository}-Diffusers", dims, gigabytes=gigabytes, **settings)
 
 
-def _four_steps(alias: str, base: ModelSpec, source: str, *paths: str) -> ModelSpec:
-    """A base checkpoint under its distillation LoRAs, with the settings that their makers give."""
+def _with_loras(alias: str, base: ModelSpec, source: str, paths: list[str], gigabytes: float) -> ModelSpec:
+    """`gigabytes` are the LoRAs' alone."""
     loras = tuple(HubFile(source, f"{path}.safetensors") for path in paths)
-    return replace(base, name=alias, loras=loras, sampler="euler", steps=4, shift=5.0, guidance=1.0, guidance_2=None)
+    return replace(base, name=alias, loras=loras, gigabytes=round(base.gigabytes + gigabytes, 1))
+
+
+def _four_steps(row: ModelSpec) -> ModelSpec:
+    """The settings that the makers of the distillation LoRAs give."""
+    return replace(row, sampler="euler", steps=4, shift=5.0, guidance=1.0, guidance_2=None)
+
+
+def _distilled(alias: str, base: ModelSpec, prefix: str) -> ModelSpec:
+    paths = [f"{prefix}_lora_rank64_lightx2v_4step"]
+    return _four_steps(_with_loras(alias, base, "lightx2v/Wan2.1-Distill-Loras", paths, 0.7))
 
 
 def _lightning(alias: str, base: ModelSpec, folder: str) -> ModelSpec:
-    paths = (f"{folder}-4steps-lora-rank64-Seko-V1/{expert}_noise_model" for expert in ("high", "low"))
-    return _four_steps(alias, base, "lightx2v/Wan2.2-Lightning", *paths)
+    paths = [f"{folder}-4steps-lora-rank64-Seko-V1/{expert}_noise_model" for expert in ("high", "low")]
+    return _four_steps(_with_loras(alias, base, "lightx2v/Wan2.2-Lightning", paths, 2.5))
+
+
+def _svi(alias: str, file: str, svi: Svi) -> ModelSpec:
+    row = _with_loras(alias, _i2v_480p, "vita-video-gen/svi-model", [f"version-1.0/{file}"], 2.5)
+    return replace(row, svi=svi, sampler="euler", steps=50, shift=5.0, guidance=5.0)
 
 
 def _fastwan(alias: str, base: ModelSpec, repository: str, **more: Any) -> ModelSpec:
-    source = f"FastVideo/{repository}-Diffusers"
-    return replace(
-        base, name=alias, source=source, sampler="renoise", levels=FASTWAN_LEVELS, steps=3, guidance=1.0, **more
-    )
+    three_steps: dict[str, Any] = {"sampler": "renoise", "levels": FASTWAN_LEVELS, "steps": 3, "guidance": 1.0}
+    return replace(base, name=alias, source=f"FastVideo/{repository}-Diffusers", **three_steps, **more)
 
 
-def _causal(alias: str, base: ModelSpec, causal: Causal, weights: Weights) -> ModelSpec:
-    few_steps: dict[str, Any] = {"sampler": "renoise", "steps": 4, "shift": 5.0, "guidance": 1.0}
-    return replace(base, name=alias, causal=causal, weights=weights, image="none", negative_prompt="", **few_steps)
+def _causal(alias: str, base: ModelSpec, causal: Causal, weights: Weights, **more: Any) -> ModelSpec:
+    settings = {"sampler": "renoise", "steps": 4, "shift": 5.0, "guidance": 1.0, "negative_prompt": "", **more}
+    return replace(base, name=alias, causal=causal, weights=weights, image="none", **settings)
 
 
-_14B, _14B_IMAGE = Dims(40, 40, 13824, 16), Dims(40, 40, 13824, 36)
-_CLIP: dict[str, Any] = {"negative": "镜头晃动，", "image": "channels", "clip_vision": True, "steps": 40}
-_EXPERTS: dict[str, Any] = {"size": _720P, "steps": 40}
+_14B = Dims(heads=40, layers=40, ffn=13824, channels=16)
+_14B_IMAGE = _14B._replace(channels=36)
+_CLIP: dict[str, Any] = {
+    "negative_prompt": "镜头晃动，" + _NEGATIVE,
+    "image": "channels",
+    "clip_vision": True,
+    "steps": 40,
+}
 
 _demo = ModelSpec(
     "demo",
     str(_DEMO / "base"),
-    Dims(8, 5, 384, 8, 16, 64),
-    (64, 64),
-    33,
+    Dims(heads=8, layers=5, ffn=384, channels=8, head_size=16, text=64),
+    size=(64, 64),
+    frames=33,
     steps=20,
     shift=3.0,
     guidance=2.0,
     image="latent",
 )
-_small = _wan("wan2.1-1.3b", "Wan2.1-T2V-1.3B", Dims(12, 30, 8960, 16))
-_large = _wan("wan2.1-14b", "Wan2.1-T2V-14B", _14B, size=_720P)
-_i2v_480p = _wan("wan2.1-i2v-480p", "Wan2.1-I2V-14B-480P", _14B_IMAGE, shift=3.0, **_CLIP)
-_i2v_720p = _wan("wan2.1-i2v-720p", "Wan2.1-I2V-14B-720P", _14B_IMAGE, size=_720P, **_CLIP)
+_small = _wan("wan2.1-1.3b", "Wan2.1-T2V-1.3B", Dims(heads=12, layers=30, ffn=8960, channels=16), 28.9)
+_large = _wan("wan2.1-14b", "Wan2.1-T2V-14B", _14B, 80.4, size=_720P)
+_i2v_480p = _wan("wan2.1-i2v-480p", "Wan2.1-I2V-14B-480P", _14B_IMAGE, 90.1, shift=3.0, **_CLIP)
+_i2v_720p = _wan("wan2.1-i2v-720p", "Wan2.1-I2V-14B-720P", _14B_IMAGE, 90.1, size=_720P, **_CLIP)
 _flf2v = replace(
     _i2v_720p,
     name="wan2.1-flf2v",
@@ -74,7 +96,8 @@ _flf2v = replace(
 _5b = _wan(
     "wan2.2-5b",
     "Wan2.2-TI2V-5B",
-    Dims(24, 30, 14336, 48),
+    Dims(heads=24, layers=30, ffn=14336, channels=48),
+    34.2,
     size=(1280, 704),
     frames=121,
     fps=24,
@@ -82,49 +105,79 @@ _5b = _wan(
     image="latent",
 )
 _t2v_a14b = _wan(
-    "wan2.2-t2v-a14b", "Wan2.2-T2V-A14B", _14B, shift=12.0, guidance=4.0, guidance_2=3.0, boundary=0.875, **_EXPERTS
+    "wan2.2-t2v-a14b",
+    "Wan2.2-T2V-A14B",
+    _14B,
+    126.2,
+    size=_720P,
+    steps=40,
+    shift=12.0,
+    guidance=4.0,
+    guidance_2=3.0,
+    boundary=0.875,
 )
 _i2v_a14b = _wan(
     "wan2.2-i2v-a14b",
     "Wan2.2-I2V-A14B",
     _14B_IMAGE,
+    126.2,
+    size=_720P,
+    steps=40,
     guidance=3.5,
     boundary=0.9,
     image="channels",
     last_image="optional",
-    **_EXPERTS,
 )
-_DISTILLED = "lightx2v/Wan2.1-Distill-Loras"
 _LONGLIVE = "Efficient-Large-Model/LongLive-1.3B"
 
 # A checkpoint comes before those that are derived from it.
 _ROWS = (
-    *(_demo, _small, _large, _i2v_480p, _i2v_720p, _flf2v, _5b, _t2v_a14b, _i2v_a14b),
-    _four_steps("wan2.1-14b-4step", _large, _DISTILLED, "wan2.1_t2v_14b_lora_rank64_lightx2v_4step"),
-    _four_steps("wan2.1-i2v-4step", _i2v_480p, _DISTILLED, "wan2.1_i2v_lora_rank64_lightx2v_4step"),
+    _demo,
+    _small,
+    _large,
+    _i2v_480p,
+    _i2v_720p,
+    _flf2v,
+    _5b,
+    _t2v_a14b,
+    _i2v_a14b,
+    _distilled("wan2.1-14b-4step", _large, "wan2.1_t2v_14b"),
+    _distilled("wan2.1-i2v-4step", _i2v_480p, "wan2.1_i2v"),
     _lightning("wan2.2-t2v-4step", _t2v_a14b, "Wan2.2-T2V-A14B"),
     _lightning("wan2.2-i2v-4step", _i2v_a14b, "Wan2.2-I2V-A14B"),
+    _svi("svi-shot", "svi-shot", Svi(context_frames=1, anchored=True)),
+    _svi("svi-film", "svi-film-opt-10212025", Svi(context_frames=5, anchored=False)),
     _fastwan("fastwan-1.3b", _small, "FastWan2.1-T2V-1.3B", density=0.2),
     _fastwan("fastwan-14b", _large, "FastWan2.1-T2V-14B-480P", density=0.1, size=(832, 480)),
     _fastwan("fastwan-5b", _5b, "FastWan2.2-TI2V-5B-FullAttn"),
-    _causal("demo-causal", _demo, Causal(3, 6), Weights(HubFile(str(_DEMO), "causal.safetensors"))),
+    _causal("demo-causal", _demo, Causal(block=3, window=6), Weights(HubFile(str(_DEMO), "causal.safetensors"))),
     _causal(
         "self-forcing",
         _small,
-        Causal(3, 21, trained_frames=81),
+        Causal(block=3, window=21, trained_frames=81),
         Weights(HubFile("gdhe17/Self-Forcing", "checkpoints/self_forcing_dmd.pt"), "generator_ema"),
     ),
     _causal(
         "causal-forcing",
         _small,
-        Causal(3, 21, trained_frames=81),
+        Causal(block=3, window=21, trained_frames=81),
         Weights(HubFile("zhuhz22/Causal-Forcing", "chunkwise/causal_forcing.pt"), "generator"),
     ),
     _causal(
         "longlive",
         _small,
-        Causal(3, 12, 3),
+        Causal(block=3, window=12, sink=3),
         Weights(HubFile(_LONGLIVE, "models/longlive_base.pt"), "generator", HubFile(_LONGLIVE, "models/lora.pt")),
+        gigabytes=31.7,
+    ),
+    # Its makers' pipeline solves each block with UniPC, and leaves the sink at its true distance.
+    _causal(
+        "longlive-5b",
+        _5b,
+        Causal(block=8, window=32, sink=8, absolute=True),
+        Weights(HubFile("Efficient-Large-Model/LongLive-2.0-5B", "model_bf16.pt"), "generator"),
+        sampler="checkpoint",
+        gigabytes=24.2,
     ),
 )
 MODELS = {row.name: row for row in _ROWS}

@@ -1,121 +1,160 @@
-"""Load a checkpoint's parts with diffusers' and transformers' own loaders."""
+"""Read a checkpoint's components into host memory."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import functools
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
 import diffusers
 import torch
 import transformers
-from safetensors import SafetensorError, safe_open
 
 from mutoscope.errors import ModelError
-from mutoscope.models.hub import GATE, fetch, fetch_file, first_line, read_config, tensor_names
+from mutoscope.models import shapes
+from mutoscope.models.headers import Entries, reading
+from mutoscope.models.host_memory import check_host_memory
+from mutoscope.models.hub import first_line, read_config
+from mutoscope.models.shapes import Config
+from mutoscope.models.sources import EXPERTS, fetch_all, kind_of, locate, weight_bytes
 from mutoscope.models.spec import ModelSpec
 from mutoscope.options import LoadOptions
+from mutoscope.pipeline.components import build_image_encoder, build_text_encoder, build_transformer, build_vae
 from mutoscope.pipeline.lora.formats import LoraFile, read_lora
-from mutoscope.pipeline.residency import out_of_memory
-from mutoscope.pipeline.single_file import load_single_file
+from mutoscope.pipeline.stored_weights import StoredWeights
 from mutoscope.pipeline.transformer import Transformer
 from mutoscope.request import Lora
 
+_WAN_SCHEDULER = {
+    "_class_name": "UniPCMultistepScheduler",
+    "prediction_type": "flow_prediction",
+    "use_flow_sigmas": True,
+    "flow_shift": 5.0,
+}
+# A folder that one of these libraries quantised needs that library, so it goes through `from_pretrained`.
+_FOREIGN_QUANTIZERS = ("bitsandbytes", "torchao", "quanto")
+
 
 class CheckpointReader:
-    """Reads one component at a time into host memory, so that each can go to the device before the next."""
+    """Reads one component at a time, so that each can go to the device before the next.
 
-    def __init__(self, spec: ModelSpec, options: LoadOptions, dtype: torch.dtype) -> None:
+    `on_host` names those that will stay in host memory. Making one checks memory and disk, then downloads.
+    """
+
+    def __init__(
+        self, spec: ModelSpec, options: LoadOptions, dtype: torch.dtype, on_host: Collection[str] = ()
+    ) -> None:
         self._spec = spec
         self._dtype = dtype
-        self._experts = ["transformer", "transformer_2"][: spec.experts]
-        names = ["scheduler", "tokenizer", "text_encoder", "vae"]
-        if spec.clip_vision:
-            names += ["image_encoder", "image_processor"]
-        transformer_files = ["transformer/config.json"] if spec.weights else [f"{name}/*" for name in self._experts]
-        self._folder = fetch(spec.source, [*transformer_files, *(f"{name}/*" for name in names)])
+        self._rounds_to_fp8 = options.fp8 and not spec.loras  # an alias's LoRAs are merged first
+        self.weight_bytes = weight_bytes(spec, options, dtype.itemsize)
+        if not options.skip_memory_check:
+            check_host_memory(spec.name, self._sizes_when_loaded(options), on_host)
+        self._files = fetch_all(locate(spec, options))
+
+    def _sizes_when_loaded(self, options: LoadOptions) -> dict[str, int]:
+        if not self._rounds_to_fp8:
+            return self.weight_bytes
+        rounded = weight_bytes(self._spec, options, 1)
+        return self.weight_bytes | {name: size for name, size in rounded.items() if name in EXPERTS}
 
     def tokenizer(self) -> Any:
-        return _load_tokenizer(self._folder / "tokenizer")
+        return _load_tokenizer(self._files.components["tokenizer"])
 
     def text_encoder(self) -> Any:
-        return _load(transformers.UMT5EncoderModel, self._folder / "text_encoder", self._dtype)
+        if model := self._foreign("text_encoder", transformers.UMT5EncoderModel):
+            return model
+        stored = self._stored("text_encoder")
+        config = self._config("text_encoder", stored, shapes.text_encoder_config)
+        if not self._files.configs and config["d_model"] != self._spec.dims.text:
+            raise ModelError(f"{stored.path} has width {config['d_model']}, not the model's {self._spec.dims.text}")
+        return build_text_encoder(stored, config, self._dtype)
 
     def vision(self) -> tuple[Any, Any]:
-        """CLIP's processor and encoder, in fp32, as diffusers advises."""
-        return _load_vision(self._folder)
+        """CLIP's processor and encoder."""
+        stored = self._stored("image_encoder")
+        encoder = build_image_encoder(stored, self._config("image_encoder", stored, shapes.image_encoder_config))
+        if self._files.configs:
+            settings = read_config(self._files.configs / "image_processor/preprocessor_config.json")
+        else:  # as Wan's own code: the whole image, squeezed into a square
+            side = encoder.config.image_size
+            settings = {"size": {"height": side, "width": side}, "do_center_crop": False}
+        return transformers.CLIPImageProcessorPil.from_dict(settings), encoder
 
     def expert(self, index: int) -> Transformer:
-        return _load_expert(self._folder / self._experts[index], self._spec, self._dtype)
+        name = EXPERTS[index]
+        if model := self._foreign(name, diffusers.WanTransformer3DModel):
+            return Transformer.adopt(model)
+        stored = self._stored(name, self._spec.weights.key if self._spec.weights else "")
+        from_shapes = functools.partial(shapes.transformer_config, head_size=self._spec.dims.head_size)
+        config = self._config(name, stored, from_shapes)
+        if not self._files.configs and shapes.transformer_dims(config) != self._spec.dims:
+            raise ModelError(f"{stored.path} does not fit {self._spec.name}: it has {shapes.transformer_dims(config)}")
+        model = build_transformer(stored, config, self._dtype, self._files.merged_lora, self._rounds_to_fp8)
+        return Transformer.adopt(model)
 
     def loras(self) -> list[tuple[Lora, LoraFile]]:
         """Those that the alias always applies."""
         targets = ["both"] if len(self._spec.loras) == 1 else ["high", "low"]
-        pairs = zip(self._spec.loras, targets, strict=False)
-        return [(Lora(name=file.path, target=target), read_lora(fetch_file(*file))) for file, target in pairs]
+        return [
+            (Lora(name=file.path, target=target), read_lora(path))
+            for file, path, target in zip(self._spec.loras, self._files.loras, targets, strict=False)
+        ]
 
     def vae(self) -> Any:
-        """In fp32, as diffusers advises."""
-        return _load(diffusers.AutoencoderKLWan, self._folder / "vae", torch.float32)
+        stored = self._stored("vae")
+        config = self._config("vae", stored, shapes.vae_config)
+        if not self._files.configs and config.get("scale_factor_spatial", 8) != self._spec.stride[1]:
+            raise ModelError(f"{stored.path} is not {self._spec.name}'s VAE. Only the 5B takes Wan 2.2's")
+        return build_vae(stored, config)
 
     def scheduler(self) -> dict[str, Any]:
-        return read_config(self._folder / "scheduler/scheduler_config.json")
+        if self._files.configs:
+            return read_config(self._files.configs / "scheduler/scheduler_config.json")
+        return _WAN_SCHEDULER
+
+    def _stored(self, name: str, key: str = "") -> StoredWeights:
+        return StoredWeights(self._files.components[name], kind_of(name), key)
+
+    def _config(self, name: str, stored: StoredWeights, from_shapes: Callable[[Entries], Config]) -> Config:
+        """The component's own, or else the model's, or else what the shapes say."""
+        folders = [stored.path]
+        if self._files.configs:
+            folders.append(self._files.configs / name)
+        for folder in folders:
+            if (folder / "config.json").is_file():
+                config = read_config(folder / "config.json")
+                if "dim" not in config:  # the Wan team's own configs have other names
+                    return config
+        return from_shapes(stored.entries)
+
+    def _foreign(self, name: str, cls: Any) -> Any:
+        folder = self._files.components[name]
+        if not (folder / "config.json").is_file():
+            return None
+        quantizer = read_config(folder / "config.json").get("quantization_config") or {}
+        if quantizer.get("quant_method") not in _FOREIGN_QUANTIZERS:
+            return None
+        try:
+            model, info = cls.from_pretrained(folder, dtype=self._dtype, output_loading_info=True)
+        except (ImportError, OSError, ValueError) as error:
+            raise ModelError(f"cannot load {folder} with {quantizer['quant_method']}: {first_line(error)}") from None
+        if unmatched := sorted({*info["missing_keys"], *info["unexpected_keys"]}):
+            raise ModelError(f"{folder} does not fit the model: {len(unmatched)} keys differ, such as {unmatched[0]}")
+        return model.eval().requires_grad_(False)
 
 
-def _load_tokenizer(path: Path) -> Any:
-    with _reading(path):
-        tokenizer = transformers.AutoTokenizer.from_pretrained(path)
-    # Without its vocabulary file, transformers quietly makes a tokenizer that knows no words.
-    if not any((path / name).exists() for name in tokenizer.vocab_files_names.values()):
-        raise ModelError(f"{path} has no vocabulary file. Download the checkpoint again")
-    return tokenizer
-
-
-def _load_vision(folder: Path) -> tuple[Any, Any]:
-    with _reading(folder / "image_processor"):
-        processor = transformers.CLIPImageProcessorPil.from_pretrained(folder / "image_processor")
-    return processor, _load(transformers.CLIPVisionModel, folder / "image_encoder", torch.float32)
-
-
-def _load_expert(path: Path, spec: ModelSpec, dtype: torch.dtype) -> Transformer:
-    if spec.weights:
-        model = Transformer.adopt(load_single_file(spec.weights, read_config(path / "config.json"), dtype))
-    else:
-        model = Transformer.adopt(_load(diffusers.WanTransformer3DModel, path, dtype))
-        _add_gates(model, path, dtype)
-    return model.requires_grad_(False)
-
-
-def _add_gates(model: Transformer, path: Path, dtype: torch.dtype) -> None:
-    """diffusers has no place for VSA's gates, and drops them."""
-    gates: dict[str, torch.Tensor] = {}
-    for file, names in tensor_names(path).items():
-        with safe_open(file, "pt") as tensors:
-            gates |= {name: tensors.get_tensor(name).to(dtype) for name in names if GATE in name}
-    if gates:
-        width = model.config.num_attention_heads * model.config.attention_head_dim
-        for block in model.blocks:
-            block.to_gate_compress = torch.nn.Linear(width, width, device="meta")
-        model.load_state_dict(gates, strict=False, assign=True)
-        if missing := [name for name, parameter in model.named_parameters() if parameter.is_meta]:
-            raise ModelError(f"{path} lacks {missing[0]}")
-
-
-@contextmanager
-def _reading(path: Path) -> Iterator[None]:
-    if not path.exists():
-        raise ModelError(f"{path} is missing, so the checkpoint is incomplete. Download it again")
-    try:
-        yield
-    except (OSError, ValueError, KeyError, RuntimeError, SafetensorError) as error:
-        if out_of_memory(error):
-            raise
-        raise ModelError(f"cannot load {path}: {first_line(error)}. If it is half downloaded, fetch it again") from None
-
-
-def _load(cls: Any, path: Path, dtype: torch.dtype) -> Any:
-    with _reading(path):
-        model, info = cls.from_pretrained(path, dtype=dtype, output_loading_info=True)
-    # Both libraries fill a missing tensor with random numbers, which would render noise.
-    if missing := sorted(info["missing_keys"]):
-        raise ModelError(f"{path} lacks {len(missing)} tensors, such as {missing[0]}")
-    return model.eval().requires_grad_(False)
+def _load_tokenizer(folder: Path) -> Any:
+    if not folder.exists():
+        raise ModelError(f"{folder} is missing, so the checkpoint is incomplete. Download it again")
+    vocabulary = folder / "tokenizer.json"
+    if vocabulary.is_file():
+        # The file as it is. T5Tokenizer rebuilds it with 2 for the unknown token, which in UMT5 is <s>.
+        try:
+            return transformers.PreTrainedTokenizerFast(tokenizer_file=str(vocabulary))
+        except Exception as error:  # the tokenizers library raises nothing narrower
+            raise ModelError(f"cannot load {vocabulary}: {first_line(error)}") from None
+    # Without a vocabulary file, transformers quietly makes a tokenizer that knows no words.
+    if not (folder / "spiece.model").is_file():
+        raise ModelError(f"{folder} has no tokenizer.json. Download the checkpoint again")
+    with reading(folder):
+        return transformers.AutoTokenizer.from_pretrained(folder)

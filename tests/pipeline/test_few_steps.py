@@ -43,6 +43,8 @@ def test_fastwan_runs_its_sampler_and_vsa_with_its_gates(tiny, tmp_path, monkeyp
         )
     weights = shutil.copytree(tiny("t2v")[1], tmp_path / "fast") / "transformer/diffusion_pytorch_model.safetensors"
     save_file(load_file(weights) | gates, weights)
+    index = tmp_path / "fast/model_index.json"
+    index.write_text(index.read_text().replace("WanPipeline", "WanDMDPipeline"))
     request = VideoRequest(prompt="a ball", seed=1, size="144x96", num_frames=17, attention=attention)
     video = Engine.load(tmp_path / "fast", device="cpu").render(request)
 

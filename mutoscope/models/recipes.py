@@ -1,0 +1,190 @@
+"""Which known checkpoint's settings suit a folder or a file. Its contents decide."""
+
+import logging
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from mutoscope.errors import ModelError
+from mutoscope.models.headers import Entries, read_header
+from mutoscope.models.hub import read_config
+from mutoscope.models.layouts import split_components
+from mutoscope.models.shapes import Config, transformer_config, transformer_dims
+from mutoscope.models.sources import components_in
+from mutoscope.models.spec import Dims, ModelSpec
+from mutoscope.models.table import FASTWAN_LEVELS, MODELS
+
+log = logging.getLogger(__name__)
+
+
+class Shape(NamedTuple):
+    """All that a transformer's tensors say of it."""
+
+    width: int
+    layers: int
+    ffn: int
+    channels: int
+    text: int
+    clip_vision: bool
+    two_images: bool
+
+    def __str__(self) -> str:
+        words = f"width {self.width}, {self.layers} layers, {self.channels} input channels"
+        if self.two_images:
+            return f"{words}, CLIP for two images"
+        if self.clip_vision:
+            return f"{words}, CLIP"
+        return words
+
+
+def _shape(dims: Dims, clip_vision: bool, two_images: bool) -> Shape:
+    return Shape(dims.heads * dims.head_size, dims.layers, dims.ffn, dims.channels, dims.text, clip_vision, two_images)
+
+
+def shape_of_spec(spec: ModelSpec) -> Shape:
+    return _shape(spec.dims, spec.clip_vision, spec.last_image == "required")
+
+
+def _shape_of_config(config: Config) -> Shape:
+    two_images = config.get("pos_embed_seq_len") is not None
+    return _shape(transformer_dims(config), config.get("image_dim") is not None, two_images)
+
+
+def shape_of_tensors(entries: Entries) -> Shape:
+    return _shape_of_config(transformer_config(entries, head_size=1))
+
+
+def rows_shaped(shape: Shape, sampler: str = "checkpoint") -> list[ModelSpec]:
+    """The whole checkpoints of this shape: no alias that adds LoRAs or weights to another."""
+    whole = (row for row in MODELS.values() if not row.loras and not row.weights)
+    return [row for row in whole if shape_of_spec(row) == shape and row.sampler == sampler]
+
+
+def describe_diffusers(name: str, source: str, folder: Path) -> ModelSpec:
+    """From configs alone, so that a hub id means the same before and after its weights are downloaded."""
+    index = read_config(folder / "model_index.json")
+    pipeline = str(index.get("_class_name"))
+    if not pipeline.startswith("Wan"):
+        raise ModelError(f"{name} is a {pipeline}, not a Wan checkpoint")
+    transformer = read_config(folder / "transformer/config.json")
+    vae = read_config(folder / "vae/config.json")
+    scheduler = read_config(folder / "scheduler/scheduler_config.json")
+    if transformer.get("_class_name") != "WanTransformer3DModel":
+        raise ModelError(f"{name} has a {transformer.get('_class_name')}; only WanTransformer3DModel is supported")
+
+    shape = _shape_of_config(transformer)
+    facts = _image_abilities(shape, vae.get("z_dim", 16), bool(index.get("expand_timesteps")))
+    facts["dims"] = transformer_dims(transformer)
+    facts["stride"] = (vae.get("scale_factor_temporal") or 4, vae.get("scale_factor_spatial") or 8)
+    facts["boundary"] = index.get("boundary_ratio")
+    spec = ModelSpec(name, source, shift=scheduler.get("flow_shift", scheduler.get("shift", 1.0)), **facts)
+    if "DMD" in pipeline:  # FastVideo's mark of a distilled checkpoint. VSA's gates are no such mark
+        spec = replace(spec, sampler="renoise", levels=FASTWAN_LEVELS, steps=3, guidance=1.0, density=0.2)
+
+    rows = [row for row in rows_shaped(shape, spec.sampler) if (row.dims, row.experts) == (spec.dims, spec.experts)]
+    if not rows:
+        return _announce(spec, None)
+    row = _closest(rows, folder, spec.shift)
+    return _announce(replace(row, name=name, source=source, **facts), row)
+
+
+def _image_abilities(shape: Shape, latent_channels: int, first_latent: bool) -> dict[str, Any]:
+    image = "none"
+    last_image = "none"
+    if first_latent:
+        image = "latent"
+    elif shape.channels > latent_channels:
+        image = "channels"
+    if shape.two_images:
+        last_image = "required"
+    elif shape.channels > latent_channels and not shape.clip_vision:
+        last_image = "optional"
+    return {"image": image, "last_image": last_image, "clip_vision": shape.clip_vision}
+
+
+def _closest(rows: list[ModelSpec], folder: Path, shift: float | None = None) -> ModelSpec:
+    """Wan 2.1's 480p and 720p image models differ only in weights. A repository's whole name, or its shift, tells."""
+    whole_name = folder.name.lower().removesuffix("-diffusers")
+    named = [row for row in rows if Path(row.source).name.lower().removesuffix("-diffusers") == whole_name]
+    shifted = [row for row in rows if row.shift == shift]
+    return (named or shifted or rows)[0]
+
+
+def is_original(folder: Path) -> bool:
+    """Laid out as the Wan team's own repositories are."""
+    config = next((path for path in (folder / "high_noise_model", folder) if (path / "config.json").is_file()), None)
+    return config is not None and "dim" in read_config(config / "config.json")
+
+
+def describe_original(name: str, folder: Path) -> ModelSpec:
+    two_experts = (folder / "high_noise_model").is_dir()
+    home = folder / "high_noise_model" if two_experts else folder
+    config = read_config(home / "config.json")
+    entries = _transformer_in(components_in(folder).get("transformer", home))
+    shape = shape_of_tensors(entries)
+    rows = [row for row in rows_shaped(shape) if (row.experts == 2) == two_experts]
+    row = _closest(rows, folder) if rows else MODELS[_family(shape, two_experts, config.get("model_type"))]
+    heads = config.get("num_heads") or row.dims.heads
+    dims = Dims(heads, shape.layers, shape.ffn, shape.channels, shape.width // heads, shape.text)
+    return _announce(replace(row, name=name, source=str(folder), dims=dims, recipe=row.name), row)
+
+
+def _family(shape: Shape, two_experts: bool, model_type: object) -> str:
+    """For a size that Wan has not published."""
+    if shape.two_images:
+        return "wan2.1-flf2v"
+    if shape.clip_vision:
+        return "wan2.1-i2v-480p"
+    if two_experts:
+        return "wan2.2-i2v-a14b" if model_type == "i2v" else "wan2.2-t2v-a14b"
+    return "wan2.2-5b" if model_type == "ti2v" else "wan2.1-1.3b"
+
+
+def _transformer_in(path: Path) -> Entries:
+    entries = read_header(path)
+    if entries is None:
+        raise ModelError(f"{path} is a pickle, which does not say what it is. Pass --model ALIAS --transformer {path}")
+    components = split_components(entries).components
+    if "transformer" not in components:
+        raise ModelError(f"{path} holds no Wan transformer. {what_it_is(entries)}")
+    return components["transformer"]
+
+
+def what_it_is(entries: Entries) -> str:
+    """A hint for a file that was given to the wrong option."""
+    flags = [f"--{name.replace('_', '-')}" for name in split_components(entries).components]
+    if flags:
+        return f"It suits {' or '.join(flags)}"
+    if any("lora" in key.lower() for key in entries):
+        return "It is a LoRA: use --lora"
+    return f"Its first tensor is {next(iter(entries), 'missing')}"
+
+
+def describe_file(name: str, path: Path, second_expert: bool) -> ModelSpec:
+    shape = shape_of_tensors(_transformer_in(path))
+    rows = rows_shaped(shape)
+    if not rows:
+        raise ModelError(
+            f"{path} ({shape}) is shaped like no known checkpoint. "
+            f"Name the folder of the model that it belongs to: --model FOLDER --transformer {path}"
+        )
+    pairs = [row for row in rows if row.experts == 2]
+    singles = [row for row in rows if row.experts == 1]
+    if pairs and second_expert:
+        row = pairs[0]
+    elif not pairs:
+        row = singles[0]
+    elif "vae" in components_in(path):  # an all-in-one merge is a whole model, so it has one expert
+        row = replace((singles or pairs)[0], boundary=None, guidance_2=None)
+    else:
+        choices = [f"If it is {pairs[0].name}'s high-noise expert, add --transformer-2 with the low-noise file."]
+        choices += [f"If it is {row.name}, pass --model {row.name} --transformer {path}" for row in singles]
+        raise ModelError(f"the shapes of {path} do not settle how to run it. {' '.join(choices)}")
+    return _announce(replace(row, name=name, source=str(path), recipe=row.name), row)
+
+
+def _announce(spec: ModelSpec, row: ModelSpec | None) -> ModelSpec:
+    recipe = f"the recipe of {row.name}" if row else "a recipe from its own configs"
+    settings = f"{spec.steps} steps, guidance {spec.guidance:g}, shift {spec.shift:g}, {spec.size[0]}x{spec.size[1]}"
+    log.info("%s runs with %s: %s.", spec.name, recipe, settings)
+    return spec

@@ -1,0 +1,186 @@
+"""Where each of a model's components comes from: a file, a folder or the hub."""
+
+import math
+from collections import defaultdict
+from pathlib import Path
+from typing import NamedTuple
+
+from mutoscope.errors import ModelError
+from mutoscope.models.downloads import download
+from mutoscope.models.headers import FLOATS, Entries, read_header
+from mutoscope.models.hub import is_local, snapshot_of
+from mutoscope.models.layouts import split_components
+from mutoscope.models.memory import transformer_parameters
+from mutoscope.models.spec import HubFile, ModelSpec
+from mutoscope.models.table import MODELS
+from mutoscope.options.files import FileOptions
+
+EXPERTS = ("transformer", "transformer_2")
+# Where the Wan team's own repositories keep each component. The first match counts.
+_ORIGINAL = {
+    "transformer": ("high_noise_model", "diffusion_pytorch_model*.index.json", "diffusion_pytorch_model.safetensors"),
+    "transformer_2": ("low_noise_model",),
+    "text_encoder": ("models_t5_*",),
+    "vae": ("Wan2.?_VAE.*",),
+    "image_encoder": ("models_clip_*",),
+    "tokenizer": ("google/umt5-xxl",),
+}
+_CONFIGS = ("model_index*.json", "*/config.json", "scheduler/*", "image_processor/*")
+
+
+class Sources(NamedTuple):
+    components: dict[str, HubFile]  # each a file or a folder
+    loras: tuple[HubFile, ...]
+    merged_lora: HubFile | None
+    configs: str | None  # a diffusers-format folder or hub id. Without one, configs come from the tensors' shapes
+
+
+class LocalFiles(NamedTuple):
+    """`Sources`, once all are on disk."""
+
+    components: dict[str, Path]
+    loras: list[Path]
+    merged_lora: Path | None
+    configs: Path | None
+
+
+def needed_components(spec: ModelSpec) -> list[str]:
+    names = ["tokenizer", "text_encoder", *EXPERTS[: spec.experts], "vae"]
+    if spec.clip_vision:
+        names.append("image_encoder")
+    return names
+
+
+def kind_of(component: str) -> str:
+    return component.removesuffix("_2")
+
+
+def components_in(path: Path) -> dict[str, Path]:
+    """What a single file, a diffusers-format folder or one of the Wan team's own holds."""
+    if not path.is_dir():
+        entries = read_header(path)
+        return dict.fromkeys(split_components(entries).components if entries else (), path)
+    found = {}
+    for name, patterns in _ORIGINAL.items():
+        matches = [match for pattern in (name, *patterns) for match in sorted(path.glob(pattern))]
+        # A hub cache may hold a component's config without its weights.
+        matches = [match for match in matches if not match.is_dir() or _more_than_a_config(match)]
+        if matches:
+            found[name] = matches[0]
+    return found
+
+
+def _more_than_a_config(folder: Path) -> bool:
+    return any(path.name != "config.json" for path in folder.iterdir())
+
+
+def _local(path: Path) -> HubFile:
+    path = path.absolute()
+    return HubFile(str(path.parent), path.name)
+
+
+def locate(spec: ModelSpec, options: FileOptions) -> Sources:
+    """A component's own option wins; then what the transformer's file bundles; then the model's own files."""
+    given = {name: snapshot_of(path) for name, path in options.replacements().items()}
+    names = needed_components(spec)
+    home = MODELS[spec.recipe].source if spec.recipe else spec.source
+    found = {name: HubFile(home, name) for name in names}
+    folder = given.get("model_dir")
+    own = folder or (Path(spec.source) if spec.recipe else None)
+    if own:
+        found |= {name: _local(path) for name, path in components_in(own).items()}
+    if spec.weights:
+        found["transformer"] = _nearby(spec.weights.file, folder)
+    if "transformer" in given and given["transformer"].is_file():
+        found |= {name: _local(path) for name, path in components_in(given["transformer"]).items()}
+    for name in given.keys() & names:
+        found[name] = _local(_within(given[name], name))
+    found = {name: found[name] for name in names}
+
+    configs: str | None = home
+    if own and (own / "scheduler").is_dir():
+        configs = str(own)
+    elif not is_local(home) and _is_known(home) and all(file.source != home for file in found.values()):
+        configs = None
+    loras = tuple(_nearby(file, folder, options.lora_dir) for file in spec.loras)
+    merged = spec.weights and spec.weights.lora and _nearby(spec.weights.lora, folder, options.lora_dir)
+    return Sources(found, loras, merged or None, configs)
+
+
+def _within(path: Path, component: str) -> Path:
+    """An option may name a whole checkpoint's folder."""
+    if not path.is_dir():
+        return path
+    return components_in(path).get(component, path)
+
+
+def _is_known(source: str) -> bool:
+    return any(row.source == source for row in MODELS.values())
+
+
+def _nearby(file: HubFile, *folders: Path | None) -> HubFile:
+    """A copy that the user already has, under the path that it has on the hub."""
+    for folder in folders:
+        if folder and (folder / file.path).is_file():
+            return HubFile(str(folder), file.path)
+    return file
+
+
+def fetch_all(sources: Sources) -> LocalFiles:
+    wanted: dict[str, list[str]] = defaultdict(list)
+    for name, (source, path) in sources.components.items():
+        wanted[source].append(f"{path}/*" if path == name else path)
+    loras = [*sources.loras, *filter(None, [sources.merged_lora])]
+    for source, path in loras:
+        wanted[source].append(path)
+    if sources.configs:
+        wanted[sources.configs] += _CONFIGS
+    folders = download(wanted, early=loras)
+
+    def on_disk(file: HubFile) -> Path:
+        return folders[file.source] / file.path
+
+    for lora in loras:
+        if not on_disk(lora).is_file():
+            raise ModelError(f"{lora.source} has no file {lora.path}")
+    return LocalFiles(
+        components={name: on_disk(file) for name, file in sources.components.items()},
+        loras=[on_disk(file) for file in sources.loras],
+        merged_lora=on_disk(sources.merged_lora) if sources.merged_lora else None,
+        configs=folders[sources.configs] if sources.configs else None,
+    )
+
+
+def local_entries(file: HubFile, component: str) -> Entries | None:
+    """A component's tensors, if they are on disk and their header can be read without torch."""
+    entries = read_header(Path(*file)) if is_local(file.source) else None
+    if entries is None:
+        return None
+    return split_components(entries).components.get(kind_of(component))
+
+
+def weight_bytes(spec: ModelSpec, options: FileOptions, itemsize: int) -> dict[str, int]:
+    """Each component's size in memory. One that is not on disk yet is taken to be Wan's, unquantised."""
+    real = spec.dims.text == 4096
+    parameters = {
+        "transformer": transformer_parameters(spec.dims, spec.clip_vision),
+        "text_encoder": 5.681e9 if real else 0,
+        "image_encoder": 0.632e9 if real else 0,
+        "vae": {8: 0.127e9, 16: 0.705e9}.get(spec.stride[1], 0) if real else 0,
+    }
+    sizes = {}
+    for name, file in locate(spec, options).components.items():
+        if name == "tokenizer":
+            continue
+        each = 4 if name in ("vae", "image_encoder") else itemsize
+        if entries := local_entries(file, name):
+            sizes[name] = _bytes_in_memory(entries, each)
+        else:
+            sizes[name] = int(parameters[kind_of(name)] * each)
+    return sizes
+
+
+def _bytes_in_memory(entries: Entries, itemsize: int) -> int:
+    plain = sum(math.prod(entry.shape) for entry in entries.values() if entry.dtype in FLOATS)
+    quantised = sum(entry.nbytes for entry in entries.values() if entry.dtype not in FLOATS)
+    return plain * itemsize + quantised

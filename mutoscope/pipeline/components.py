@@ -1,0 +1,96 @@
+"""Build each of Wan's networks from its config, and fill it from stored weights."""
+
+import functools
+from pathlib import Path
+from typing import Any
+
+import diffusers
+import torch
+import transformers
+from accelerate import init_empty_weights
+from torch import Tensor, nn
+
+from mutoscope.errors import ModelError, RequestError
+from mutoscope.models.shapes import Config
+from mutoscope.pipeline.filling import Edit, fill
+from mutoscope.pipeline.lora.formats import LoraFile, match
+from mutoscope.pipeline.stored_weights import StoredWeights
+from mutoscope.pipeline.tensor_files import TensorFiles
+
+
+def build_transformer(
+    stored: StoredWeights, config: Config, dtype: torch.dtype, merged_lora: Path | None = None, fp8: bool = False
+) -> Any:
+    with init_empty_weights():
+        model = _from_config(diffusers.WanTransformer3DModel, config)
+        if any(".to_gate_compress." in name for name in stored.entries):  # VSA's, which diffusers has no place for
+            width = model.config.num_attention_heads * model.config.attention_head_dim
+            for block in model.blocks:
+                block.to_gate_compress = nn.Linear(width, width)
+
+    def dtype_of(name: str) -> torch.dtype:
+        if any(part in model._keep_in_fp32_modules for part in name.split(".")):
+            return torch.float32
+        return dtype
+
+    edits = _lora_edits(model, merged_lora) if merged_lora else None
+    # The few weights outside the blocks are unpacked once: some run in fp32.
+    return fill(model, stored, dtype_of, lambda name: name.startswith("blocks."), edits, fp8)
+
+
+def _lora_edits(model: Any, path: Path) -> dict[str, Edit]:
+    """To merge it for good: at rank 256, running it beside the weights would add a third to every product."""
+    files = TensorFiles(path, "generator_lora")
+    lora = LoraFile({key: files.read(entry) for key, entry in files.entries.items()}, {})
+    try:
+        deltas, used = match(lora, model, 0, path.name)
+    except RequestError as error:
+        raise ModelError(str(error)) from None
+    if unused := sorted(lora.tensors.keys() - used):
+        raise ModelError(f"{path} has {len(unused)} keys that match nothing, such as {unused[0]}")
+    edits: dict[str, Edit] = {}
+    for name, delta in deltas.items():
+        if delta.up is None or delta.down is None or delta.weight is not None or delta.bias is not None:
+            raise ModelError(f"{path} is not a plain LoRA at {name}")
+        edits[f"{name}.weight"] = functools.partial(_add_product, delta.up, delta.down, delta.gain)
+    return edits
+
+
+def _add_product(up: Tensor, down: Tensor, gain: float, weight: Tensor) -> Tensor:
+    return torch.addmm(weight, up.float(), down.float(), alpha=gain)
+
+
+def build_text_encoder(stored: StoredWeights, config: Config, dtype: torch.dtype) -> Any:
+    with init_empty_weights():
+        model = transformers.UMT5EncoderModel(transformers.UMT5Config.from_dict(config))
+
+    def dtype_of(name: str) -> torch.dtype:
+        if dtype == torch.float16 and ".wo." in name:  # it overflows, so transformers keeps it wide too
+            return torch.float32
+        return dtype
+
+    del model.encoder.embed_tokens  # it is `shared`
+    fill(model, stored, dtype_of, lambda name: "relative_attention_bias" not in name)
+    model.encoder.embed_tokens = model.shared
+    return model
+
+
+def build_image_encoder(stored: StoredWeights, config: Config) -> Any:
+    """In fp32, as diffusers advises."""
+    with init_empty_weights():
+        model = transformers.CLIPVisionModel(transformers.CLIPVisionConfig.from_dict(config))
+    fill(getattr(model, "vision_model", model), stored, lambda name: torch.float32)
+    return model.eval()
+
+
+def build_vae(stored: StoredWeights, config: Config) -> Any:
+    """In fp32, as diffusers advises."""
+    with init_empty_weights():
+        model = _from_config(diffusers.AutoencoderKLWan, config)
+    return fill(model, stored, lambda name: torch.float32)
+
+
+def _from_config(cls: Any, config: Config) -> Any:
+    """Without diffusers' warning about the settings that other libraries leave in a config."""
+    known = cls._get_init_keys(cls)
+    return cls.from_config({name: value for name, value in config.items() if name in known})
