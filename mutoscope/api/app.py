@@ -1,6 +1,7 @@
 """The FastAPI application."""
 
 from importlib.metadata import version
+from typing import Any
 
 from fastapi import FastAPI
 from fastapi.middleware.cors import CORSMiddleware
@@ -36,7 +37,8 @@ def create_app(backend: Backend, default: ModelSpec | None, own_url: str) -> Fas
         redoc_url=None,
         responses={"default": {"model": ErrorBody}},
     )
-    settings, catalogue = backend.settings, Catalogue(backend.workers, default)
+    settings = backend.settings
+    catalogue = Catalogue(backend.workers, default)
     admission = Admission(backend, catalogue)
     app.include_router(video_routes(backend, admission))
     app.include_router(status_routes(backend, catalogue))
@@ -48,13 +50,17 @@ def create_app(backend: Backend, default: ModelSpec | None, own_url: str) -> Fas
     if settings.origins:
         app.add_middleware(CORSMiddleware, allow_origins=settings.origins, allow_methods=["*"], allow_headers=["*"])
     handle_errors(app)
-    # The routes read their bodies themselves, so FastAPI does not know these schemas.
+    app.openapi()["components"]["schemas"] |= _body_schemas()
+    return app
+
+
+def _body_schemas() -> dict[str, Any]:
+    """The routes read their bodies themselves, so FastAPI does not know these."""
     schema = VideoRequest.model_json_schema(ref_template="#/components/schemas/{model}")
-    schemas = {**schema.pop("$defs"), "VideoRequest": schema}
+    parts = schema.pop("$defs")
     extension = {
         "title": "ExtensionRequest",
         "properties": schema["properties"] | {"video": _VIDEO},
         "required": ["prompt", "video"],
     }
-    app.openapi()["components"]["schemas"] |= schemas | {"ExtensionRequest": schema | extension}
-    return app
+    return parts | {"VideoRequest": schema, "ExtensionRequest": schema | extension}

@@ -8,7 +8,8 @@ from mutoscope.scheduler.workers import Workers
 
 class Catalogue:
     def __init__(self, workers: Workers, default: ModelSpec | None) -> None:
-        self._workers, self._default = workers, default
+        self._workers = workers
+        self._default = default
 
     def models(self) -> list[ModelSpec]:
         """The operator's first, then the workers'. Where neither says anything yet, the demo."""

@@ -3,61 +3,95 @@
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from pathlib import PurePath
 from typing import Literal
 
 from fastapi import HTTPException, Response
 from fastapi.responses import StreamingResponse
 
 from mutoscope.media import stills
-from mutoscope.scheduler.jobs import Job
+from mutoscope.scheduler.records import Job
 from mutoscope.scheduler.storage import Storage, attempt_key
 
 Variant = Literal["video", "thumbnail", "spritesheet", "preview"]
 MEDIA_TYPES = {"video.mp4": "video/mp4", "thumbnail.webp": "image/webp", "spritesheet.jpg": "image/jpeg"}
+_FILES = {
+    "video": "video.mp4",
+    "thumbnail": "thumbnail.webp",
+    "spritesheet": "spritesheet.jpg",
+    "preview": "thumbnail.webp",  # once the job is completed
+}
 _PIECE = 4 * 2**20
 
 
-def content(storage: Storage, job: Job, variant: Variant, wanted: str | None, head: bool) -> Response:
-    """`wanted` is the Range header."""
+def content(storage: Storage, job: Job, variant: Variant, range_header: str | None, head: bool) -> Response:
     if variant == "preview" and job.status == "in_progress":
-        if (sketch := storage.find(attempt_key(job, "preview.jpg"))) is None:
-            raise HTTPException(404, f"{job.id} has no preview yet")
-        return Response(sketch, media_type="image/jpeg", headers={"cache-control": "no-store"})
+        return _preview(storage, job)
     if job.status != "completed":
         raise HTTPException(404, f"{job.id} has no {variant}: its status is {job.status}")
-    name = next((name for name in MEDIA_TYPES if name.startswith(variant)), "thumbnail.webp")
+    name = _FILES[variant]
     key = attempt_key(job, name)
+    still = None
     try:
-        still = None if variant == "video" else storage.find(key) or _draw(storage, job, name)
-        size = storage.size(key) if still is None else len(still)
+        if variant == "video":
+            size = storage.size(key)
+        else:
+            still = storage.find(key) or _draw(storage, job, name)
+            size = len(still)
     except FileNotFoundError:
         raise HTTPException(404, f"the files of {job.id} are no longer in the storage") from None
-    span = parse_range(wanted, size)
+
+    span = parse_range(range_header, size)
     start, end = span or (0, size)
-
-    def pieces() -> Iterator[bytes]:
-        for at in () if head else range(start, end, _PIECE):
-            stop = min(end, at + _PIECE)
-            yield storage.read(key, at, stop) if still is None else still[at:stop]
-
-    headers = {"accept-ranges": "bytes", "content-length": str(end - start), "cache-control": "private, max-age=3600"}
-    headers["content-disposition"] = f'inline; filename="{job.id}{name[name.index(".") :]}"'
+    headers = {
+        "accept-ranges": "bytes",
+        "content-length": str(end - start),
+        "cache-control": "private, max-age=3600",
+        "content-disposition": f'inline; filename="{job.id}{PurePath(name).suffix}"',
+    }
+    status = 200
     if span:
+        status = 206
         headers["content-range"] = f"bytes {start}-{end - 1}/{size}"
-    return StreamingResponse(pieces(), 206 if span else 200, headers, MEDIA_TYPES[name])
+    if head:
+        return Response(b"", status, headers, MEDIA_TYPES[name])
+    if still:
+        return Response(still[start:end], status, headers, MEDIA_TYPES[name])
+    return StreamingResponse(_pieces(storage, key, start, end), status, headers, MEDIA_TYPES[name])
+
+
+def _preview(storage: Storage, job: Job) -> Response:
+    sketch = storage.find(attempt_key(job, "preview.jpg"))
+    if sketch is None:
+        raise HTTPException(404, f"{job.id} has no preview yet")
+    return Response(sketch, media_type="image/jpeg", headers={"cache-control": "no-store"})
+
+
+def _pieces(storage: Storage, key: str, start: int, end: int) -> Iterator[bytes]:
+    for at in range(start, end, _PIECE):
+        yield storage.read(key, at, min(end, at + _PIECE))
 
 
 def parse_range(header: str | None, size: int) -> tuple[int, int] | None:
     """One range, its end excluded. Anything else is ignored, as RFC 9110 allows, and the whole file is sent."""
     match = re.fullmatch("bytes=([0-9]{0,18})-([0-9]{0,18})", (header or "").strip())
-    if not match or not any(match.groups()) or (all(match.groups()) and int(match[1]) > int(match[2])):
+    if not match:
         return None
     first, last = match.groups()
-    start, end = (int(first), min(size, int(last or size) + 1)) if first else (max(0, size - int(last)), size)
+    if first and last and int(first) <= int(last):
+        start = int(first)
+        end = min(size, int(last) + 1)
+    elif first and not last:
+        start = int(first)
+        end = size
+    elif last and not first:  # so many bytes from the end
+        start = max(0, size - int(last))
+        end = size
+    else:
+        return None
     if start >= size:
-        raise HTTPException(
-            416, f"the range lies outside the file's {size} bytes", {"content-range": f"bytes */{size}"}
-        )
+        headers = {"content-range": f"bytes */{size}"}
+        raise HTTPException(416, f"the range lies outside the file's {size} bytes", headers)
     return start, end
 
 

@@ -11,6 +11,7 @@ from sqlalchemy.exc import SQLAlchemyError
 from starlette.exceptions import HTTPException
 
 from mutoscope.errors import RequestError
+from mutoscope.models.hub import first_line
 
 log = logging.getLogger(__name__)
 CODES = {
@@ -41,10 +42,15 @@ class ErrorBody(BaseModel):
 
 def error_response(status: int, message: str, param: str | None = None, headers: Any = None) -> JSONResponse:
     kind = "server_error" if status >= 500 else "invalid_request_error"
-    text = message.encode(errors="replace").decode()
-    param = param and param.encode(errors="replace").decode()
-    body = ErrorBody(error=ErrorDetail(message=text, type=kind, param=param, code=CODES.get(status, "error")))
-    return JSONResponse(body.model_dump(), status, headers)
+    if param:
+        param = _encodable(param)
+    detail = ErrorDetail(message=_encodable(message), type=kind, param=param, code=CODES.get(status, "error"))
+    return JSONResponse(ErrorBody(error=detail).model_dump(), status, headers)
+
+
+def _encodable(text: str) -> str:
+    """A client's JSON can hold half of a surrogate pair, which a message may quote."""
+    return text.encode(errors="replace").decode()
 
 
 def handle_errors(app: FastAPI) -> None:
@@ -64,7 +70,7 @@ def handle_errors(app: FastAPI) -> None:
     @app.exception_handler(SQLAlchemyError)
     @app.exception_handler(OSError)
     def unavailable(request: Request, error: Exception) -> JSONResponse:
-        log.error("%s %s failed: %s", request.method, request.url.path, str(error).partition("\n")[0])
+        log.error("%s %s failed: %s", request.method, request.url.path, first_line(error))
         return error_response(503, "the server cannot reach or write its database or storage; try again later")
 
     @app.exception_handler(Exception)

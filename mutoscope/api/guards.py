@@ -21,7 +21,8 @@ class BodyLimit:
     """Refuses an oversized body by its declared length, or as soon as it has grown too long."""
 
     def __init__(self, app: ASGIApp, limit: int) -> None:
-        self._app, self._limit = app, limit
+        self._app = app
+        self._limit = limit
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -46,26 +47,25 @@ class Gate:
     """Keeps out other sites' pages, and callers without a key."""
 
     def __init__(self, app: ASGIApp, settings: Settings) -> None:
-        self._app, self._keys, self._origins = app, settings.keys, settings.origins
+        self._app = app
+        self._keys = settings.keys
+        self._origins = settings.origins
         self._local_only = not (self._keys or settings.allow_unauthenticated)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        # A worker's dial-back has a secret of its own.
-        dial_back = scope["type"] == "websocket" and scope["path"].startswith(f"{link.PATH}/")
-        if scope["type"] == "lifespan" or dial_back or (refusal := self._refusal(HTTPConnection(scope))) is None:
-            return await self._app(scope, receive, send)
-        await refusal(scope, receive, send)
+        refusal = None if _is_exempt(scope) else self._refusal(HTTPConnection(scope))
+        answer = refusal or self._app
+        await answer(scope, receive, send)
 
     def _refusal(self, call: HTTPConnection) -> Response | None:
-        host, origin, path = call.headers.get("host", "").lower(), call.headers.get("origin"), call.scope["path"]
+        host = call.headers.get("host", "").lower()
+        origin = call.headers.get("origin")
+        path = call.scope["path"]
         advice = "the operator can allow it in MUTOSCOPE_ALLOWED_ORIGINS"
-        if path in ("/healthz", "/readyz"):
-            return None
         # Otherwise any site could point its own name at this machine, and so become the same origin.
         if self._local_only and not (_is_local(host) or host in map(_authority, self._origins)):
-            return error_response(
-                403, f"a server without an API key does not answer to the name {host[:80]!r}; {advice}"
-            )
+            problem = f"a server without an API key does not answer to the name {host[:80]!r}"
+            return error_response(403, f"{problem}; {advice}")
         foreign = origin is not None and _authority(origin) != host and origin.lower() not in self._origins
         if foreign and call.scope.get("method") not in ("GET", "HEAD"):
             return error_response(403, f"a page from {str(origin)[:80]!r} may not call this server; {advice}")
@@ -75,6 +75,13 @@ class Gate:
             return sign_in_page()
         needed = "a valid API key is needed, as `Authorization: Bearer KEY`"
         return error_response(401, needed, headers={"www-authenticate": "Bearer"})
+
+
+def _is_exempt(scope: Scope) -> bool:
+    if scope["type"] == "lifespan" or scope["path"] in ("/healthz", "/readyz"):
+        return True
+    # A worker's dial-back has a secret of its own.
+    return scope["type"] == "websocket" and scope["path"].startswith(f"{link.PATH}/")
 
 
 def _authority(origin: str) -> str:

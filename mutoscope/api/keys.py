@@ -12,7 +12,9 @@ def cookie_for(key: str) -> str:
 
 
 def matches(given: str, wanted: list[str]) -> bool:
-    return sum(hmac.compare_digest(given.encode(errors="replace"), one.encode()) for one in wanted) > 0
+    """Every one is compared, so that the time taken says nothing."""
+    results = [hmac.compare_digest(given.encode(errors="replace"), one.encode()) for one in wanted]
+    return any(results)
 
 
 def has_key(call: HTTPConnection, keys: list[str]) -> bool:

@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from mutoscope.errors import RequestError
-from mutoscope.request import Number, Prompt, Text, problems
+from mutoscope.request import FIELD_NAMES, Number, Prompt, Text, problems
 
 MAX_START_BYTES = 48 * 2**20  # room for an image as a data URL
 MAX_OTHER_BYTES = 2**18
@@ -41,8 +41,9 @@ class Start(BaseModel):
     extra_params: dict[str, Any] | None = None  # where vLLM-Omni's clients put some fields
 
     def request_fields(self) -> dict[str, Any]:
+        """Under their own names, where the client used an alias such as vLLM-Omni's `image_reference`."""
         fields = (self.extra_params or {}) | (self.model_extra or {})
-        return {{"image_reference": "input_reference"}.get(name, name): value for name, value in fields.items()}
+        return {FIELD_NAMES.get(name, name): value for name, value in fields.items()}
 
 
 class _Event(BaseModel):
@@ -81,5 +82,8 @@ def read(model: type[Model], fields: dict[str, Any]) -> Model:
     try:
         return model.model_validate(fields)
     except ValidationError as error:
-        inner = ".".join(map(str, error.errors()[0]["loc"][1:]))
-        raise RequestError(f"{problems(error)[0]}{f' (at {inner})' * bool(inner)}") from None
+        message = str(problems(error)[0])
+        inner = error.errors()[0]["loc"][1:]
+        if inner:
+            message += f" (at {'.'.join(map(str, inner))})"
+        raise RequestError(message) from None

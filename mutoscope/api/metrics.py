@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
@@ -16,35 +16,34 @@ from mutoscope.scheduler.tallies import BUCKETS
 
 class Metrics(Collector):
     def __init__(self, backend: Backend, catalogue: Catalogue) -> None:
-        self._backend, self._catalogue = backend, catalogue
+        self._backend = backend
+        self._catalogue = catalogue
 
     def collect(self) -> Iterator[Metric]:
         yield from self._gauges()
         yield from self._tallies()
 
     def _gauges(self) -> Iterator[Metric]:
-        queued = {model: (count, age) for model, count, age in self._backend.jobs.queues()}
+        queues = self._backend.jobs.queues()
+        depth = {queue.model: queue.depth for queue in queues}
+        oldest = {queue.model: queue.oldest_seconds for queue in queues}
         workers = self._backend.workers.alive()
-        models = sorted({spec.name for spec in self._catalogue.models()} | queued.keys())
-        for name, text, values in (
-            ("queue_depth", "Jobs that wait.", {model: pair[0] for model, pair in queued.items()}),
-            (
-                "queue_oldest_seconds",
-                "The age of the oldest job that waits.",
-                {m: pair[1] for m, pair in queued.items()},
-            ),
-            ("workers_ready", "Workers that take jobs.", Counter(w.model for w in workers if w.state == "ready")),
-            ("workers_busy", "Workers with a job.", Counter(w.model for w in workers if w.video_id)),
-            (
-                "workers_failing",
-                "Workers that have stopped taking jobs.",
-                Counter(w.model for w in workers if w.state == "failing"),
-            ),
-        ):
-            gauge = GaugeMetricFamily(f"mutoscope_{name}", text, labels=["model"])
+        ready = Counter(worker.model for worker in workers if worker.state == "ready")
+        busy = Counter(worker.model for worker in workers if worker.video_id)
+        failing = Counter(worker.model for worker in workers if worker.state == "failing")
+        models = sorted({spec.name for spec in self._catalogue.models()} | depth.keys())
+
+        def gauge(name: str, text: str, values: Mapping[str, float]) -> Metric:
+            family = GaugeMetricFamily(f"mutoscope_{name}", text, labels=["model"])
             for model in models:
-                gauge.add_metric([model], values.get(model, 0))
-            yield gauge
+                family.add_metric([model], values.get(model, 0))
+            return family
+
+        yield gauge("queue_depth", "Jobs that wait.", depth)
+        yield gauge("queue_oldest_seconds", "The age of the oldest job that waits.", oldest)
+        yield gauge("workers_ready", "Workers that take jobs.", ready)
+        yield gauge("workers_busy", "Workers with a job.", busy)
+        yield gauge("workers_failing", "Workers that have stopped taking jobs.", failing)
 
     def _tallies(self) -> Iterator[Metric]:
         counters = {
@@ -63,7 +62,7 @@ class Metrics(Collector):
                 counters[metric].add_metric([model, label], parts[""])
             elif metric in histograms:
                 totals = itertools.accumulate(parts.get(str(bound), 0) for bound in BUCKETS)
-                histograms[metric].add_metric(
-                    [model, label], list(zip(map(floatToGoString, BUCKETS), totals, strict=True)), parts["sum"]
-                )
-        yield from (*counters.values(), *histograms.values())
+                buckets = list(zip(map(floatToGoString, BUCKETS), totals, strict=True))
+                histograms[metric].add_metric([model, label], buckets, parts["sum"])
+        yield from counters.values()
+        yield from histograms.values()

@@ -15,7 +15,9 @@ _HEADERS = {"content-security-policy": _POLICY, "cache-control": "no-cache"}
 
 def sign_in_page(wrong: bool = False) -> Response:
     text = (FOLDER / "sign-in.html").read_text(encoding="utf-8")
-    return HTMLResponse(text.replace(" hidden", "") if wrong else text, 401, _HEADERS)
+    if wrong:
+        text = text.replace(" hidden", "")
+    return HTMLResponse(text, 401, _HEADERS)
 
 
 def page_routes(keys: list[str]) -> APIRouter:
@@ -29,12 +31,14 @@ def page_routes(keys: list[str]) -> APIRouter:
     async def sign_in(request: Request) -> Response:
         body = b""
         async for piece in request.stream():  # anyone may call this, so it reads very little
-            if len(body := body + piece) > 4096:
+            body += piece
+            if len(body) > 4096:
                 break
         key = parse_qs(body.decode(errors="replace")).get("key", [""])[0].strip()
         if keys and not matches(key, keys):
             return sign_in_page(wrong=True)
-        response, secure = RedirectResponse("./", 303), request.url.scheme == "https"
+        response = RedirectResponse("./", 303)
+        secure = request.url.scheme == "https"
         response.set_cookie(COOKIE, cookie_for(key), 30 * 86400, secure=secure, httponly=True, samesite="strict")
         return response
 

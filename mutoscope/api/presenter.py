@@ -1,68 +1,89 @@
 """From a job's row to its video object, with its place in the queue and how long it has left."""
 
-import math
 import statistics
 import time
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 from sqlalchemy.exc import SQLAlchemyError
 
-from mutoscope.objects import VideoObject
+from mutoscope.objects import JobError, VideoObject
 from mutoscope.request import rough_work
 from mutoscope.scheduler.backend import Backend
-from mutoscope.scheduler.jobs import Job
+from mutoscope.scheduler.records import Job
 
-_FRESH = 2.0  # seconds for which a model's pace is reused
+_PACE_KEPT_SECONDS = 2.0
 
 
 class _Pace(NamedTuple):
-    per_work: float  # seconds
-    per_job: float
+    seconds_per_work: float
+    seconds_per_job: float
     workers: int
+    measured_at: float
 
 
 class Presenter:
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
-        self._paces: dict[str, tuple[float, _Pace | None]] = {}
+        self._paces: dict[str, _Pace] = {}  # by model
 
     def __call__(self, job: Job, position: int | None = None) -> VideoObject:
-        retention, eta = self._backend.settings.retention_seconds, None
+        """`position` is the job's place in the queue, where the caller knows it already."""
+        eta = None
         with suppress(SQLAlchemyError):  # a job that is committed is never answered with an error
-            position = (position or self._backend.jobs.position(job)) if job.status == "queued" else None
-            eta = None if job.completed_at or job.stream else self._eta(job, position)
+            if job.status == "queued" and position is None:
+                position = self._backend.jobs.position(job)
+            eta = self._eta(job, position)
         return VideoObject(
-            **{name: getattr(job, name) for name in ("id", "status", "progress", "model", "error", "stage", "report")},
+            id=job.id,
+            status=cast(Any, job.status),  # no deleted job is shown
+            progress=job.progress,
+            created_at=int(job.created_at),
+            completed_at=int(job.completed_at) if job.completed_at else None,
+            expires_at=self._expiry(job),
+            model=job.model,
             prompt=job.request["prompt"],
-            seed=job.request["seed"],
             size=job.output["size"],
             seconds=f"{job.output['seconds']:.10g}",
-            created_at=int(job.created_at),
-            completed_at=job.completed_at and int(job.completed_at),
-            expires_at=int(job.completed_at + retention) if job.completed_at and retention else None,
+            error=JobError(**job.error) if job.error else None,
+            seed=job.request["seed"],
+            stage=job.stage,
             queue_position=position,
             eta_seconds=None if eta is None else round(eta, 1),
+            report=job.report,
         )
 
+    def _expiry(self, job: Job) -> int | None:
+        retention = self._backend.settings.retention_seconds
+        if job.completed_at and retention:
+            return int(job.completed_at + retention)
+        return None
+
     def _eta(self, job: Job, position: int | None) -> float | None:
-        if position is None and job.progress >= 5:
-            return (job.stepped_at - job.started_at) * (100 - job.progress) / job.progress
-        if (pace := self._pace(job.model)) is None:
+        if job.completed_at or job.stream:
             return None
-        # The jobs that run now are taken to be half done.
-        turns = 0 if position is None else 0.5 + math.floor((position - 1) / pace.workers)
-        return turns * pace.per_job + pace.per_work * rough_work(job.request)
+        if job.progress >= 5 and job.started_at and job.stepped_at:
+            return (job.stepped_at - job.started_at) * (100 - job.progress) / job.progress
+        pace = self._pace(job.model)
+        if pace is None:
+            return None
+        own_seconds = pace.seconds_per_work * rough_work(job.request)
+        if position is None:
+            return own_seconds
+        turns = 0.5 + (position - 1) // pace.workers  # the jobs that run now are taken to be half done
+        return turns * pace.seconds_per_job + own_seconds
 
     def _pace(self, model: str) -> _Pace | None:
-        when, pace = self._paces.get(model, (0.0, None))
-        if pace is None or time.monotonic() - when > _FRESH:
-            recent = [
-                (job.completed_at - job.started_at, rough_work(job.request)) for job in self._backend.jobs.recent(model)
-            ]
+        pace = self._paces.get(model)
+        if pace is None or time.monotonic() - pace.measured_at > _PACE_KEPT_SECONDS:
+            recent = self._backend.jobs.recent(model)
             if recent:
-                workers = sum(w.model == model and w.state == "ready" for w in self._backend.workers.alive())
-                seconds, work = (statistics.mean(column) for column in zip(*recent, strict=True))
-                pace = _Pace(seconds / work, seconds, max(1, workers))
-                self._paces[model] = time.monotonic(), pace
-        return pace
+                self._paces[model] = self._measure(model, recent)
+        return self._paces.get(model)
+
+    def _measure(self, model: str, recent: list[Job]) -> _Pace:
+        seconds = statistics.mean(job.run_seconds for job in recent)
+        work = statistics.mean(rough_work(job.request) for job in recent)
+        workers = [worker for worker in self._backend.workers.alive() if worker.model == model]
+        ready = [worker for worker in workers if worker.state == "ready"]
+        return _Pace(seconds / work, seconds, max(1, len(ready)), time.monotonic())

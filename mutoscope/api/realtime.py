@@ -15,30 +15,34 @@ from mutoscope.api.catalogue import Catalogue
 from mutoscope.api.errors import CODES
 from mutoscope.api.keys import matches
 from mutoscope.api.messages import MAX_START_BYTES, Refusal, Start, read
-from mutoscope.api.session import Session, Viewer
+from mutoscope.api.session import Session
+from mutoscope.api.viewer import Viewer
 from mutoscope.errors import RequestError
 from mutoscope.scheduler import link
 from mutoscope.scheduler.backend import Backend
+from mutoscope.scheduler.records import Job
 
 
 def realtime_routes(backend: Backend, admission: Admission, catalogue: Catalogue, own_url: str) -> APIRouter:
     """`own_url` is where workers reach this process, which alone holds its viewers."""
-    router, settings = APIRouter(), backend.settings
+    router = APIRouter()
+    settings = backend.settings
     sessions: dict[str, Session] = {}
     opening = asyncio.Lock()  # a worker may dial back before its session is on the list
 
     async def first_message(viewer: Viewer) -> Start:
+        limit = min(MAX_START_BYTES, settings.max_body_bytes)
         try:
             async with asyncio.timeout(settings.stream_idle_seconds):
-                while (message := await viewer.receive(min(MAX_START_BYTES, settings.max_body_bytes)))[
-                    0
-                ] == "session.ping":
+                kind, fields = await viewer.receive(limit)
+                while kind == "session.ping":
                     await viewer.send("session.pong")
+                    kind, fields = await viewer.receive(limit)
         except TimeoutError:
             raise Refusal("idle_timeout", f"no session.start came in {settings.stream_idle_seconds:g} s") from None
-        if message[0] != "session.start":
-            raise Refusal("out_of_order", f"the first message must be session.start, not {message[0]}")
-        return read(Start, message[1])
+        if kind != "session.start":
+            raise Refusal("out_of_order", f"the first message must be session.start, not {kind}")
+        return read(Start, fields)
 
     async def stream(viewer: Viewer) -> dict[str, Any]:
         start = await first_message(viewer)
@@ -47,7 +51,8 @@ def realtime_routes(backend: Backend, admission: Admission, catalogue: Catalogue
             job, position = await run_in_threadpool(admission.stream, start.request_fields(), way_back)
             spec = await run_in_threadpool(catalogue.find, job.model)
             steerable = spec.causal is not None or job.request["num_frames"] > spec.frames
-            sessions[job.id] = session = Session(backend, viewer, job, start.streaming_pacing, steerable)
+            session = Session(backend, viewer, job, start.streaming_pacing, steerable)
+            sessions[job.id] = session
         try:
             with suppress(WebSocketDisconnect):  # the session finds that out, and cleans up
                 await viewer.send(
@@ -62,11 +67,13 @@ def realtime_routes(backend: Backend, admission: Admission, catalogue: Catalogue
         await socket.accept()
         viewer = Viewer(socket)
         try:
-            kind, fields = "session.done", await stream(viewer)
+            fields = await stream(viewer)
+            kind = "session.done"
         except WebSocketDisconnect:
             return
         except (Refusal, RequestError, HTTPException, SQLAlchemyError, OSError) as error:
-            kind, fields = "error", {**_describe(error), "fatal": True}
+            fields = _describe(error) | {"fatal": True}
+            kind = "error"
         with suppress(WebSocketDisconnect, RuntimeError, TimeoutError):
             async with asyncio.timeout(settings.stream_idle_seconds):
                 await viewer.send(kind, **fields)
@@ -77,21 +84,23 @@ def realtime_routes(backend: Backend, admission: Admission, catalogue: Catalogue
         if job_id not in sessions:
             async with opening:
                 pass
-        session, job = sessions.get(job_id), await run_in_threadpool(backend.jobs.get, job_id)
-        given = f"{socket.headers.get(link.SECRET_HEADER)} {socket.headers.get(link.TOKEN_HEADER)}"
-        claimed = (
-            job
-            and job.stream
-            and job.status == "in_progress"
-            and matches(given, [f"{job.stream['secret']} {job.token}"])
-        )
-        if not claimed or session is None or session.dialled:
-            return await socket.close(1008)
-        session.dialled = True
+        job = await run_in_threadpool(backend.jobs.get, job_id)
+        session = sessions.get(job_id)
+        if session is None or session.worker_connected or not _holds_claim(socket, job):
+            await socket.close(1008)
+            return
+        session.worker_connected = True
         await socket.accept()
         await session.serve_worker(socket)
 
     return router
+
+
+def _holds_claim(socket: WebSocket, job: Job | None) -> bool:
+    if job is None or job.stream is None or job.status != "in_progress":
+        return False
+    given = f"{socket.headers.get(link.SECRET_HEADER)} {socket.headers.get(link.TOKEN_HEADER)}"
+    return matches(given, [f"{job.stream['secret']} {job.token}"])
 
 
 def _describe(error: Exception) -> dict[str, Any]:

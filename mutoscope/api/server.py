@@ -21,7 +21,8 @@ log = logging.getLogger(__name__)
 
 
 def listen(settings: Settings) -> socket.socket:
-    host, port = settings.host, settings.port
+    host = settings.host
+    port = settings.port
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         address = str(socket.getaddrinfo(host or "0.0.0.0", port, family)[0][4][0])
@@ -45,7 +46,8 @@ def _own_url(settings: Settings, listener: socket.socket, local_workers: bool) -
         return re.sub("^http", "ws", settings.advertise_url).rstrip("/")
     host, port = listener.getsockname()[:2]
     if ipaddress.ip_address(host).is_unspecified:
-        host = ("::1" if ":" in host else "127.0.0.1") if local_workers else socket.gethostname()
+        loopback = "::1" if ":" in host else "127.0.0.1"
+        host = loopback if local_workers else socket.gethostname()
     return f"ws://{_bracketed(host)}:{port}"
 
 

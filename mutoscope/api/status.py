@@ -28,25 +28,28 @@ def status_routes(backend: Backend, catalogue: Catalogue) -> APIRouter:
 
     @router.get("/v1/models")
     def models() -> dict[str, Any]:
-        common = {"object": "model", "created": 0, "owned_by": "mutoscope"}
-        return {
-            "object": "list",
-            "data": [
-                {"id": spec.name, **common, **spec.summary(), "_spec": _for_planning(spec)}
-                for spec in catalogue.models()
-            ],
-        }
+        return {"object": "list", "data": [_model_object(spec) for spec in catalogue.models()]}
 
     @router.get("/v1/workers")
     def workers() -> dict[str, Any]:
-        fields = ("id", "host", "pid", "device", "model", "video_id", "state")
-        return {"object": "list", "data": [{f: getattr(row, f) for f in fields} for row in backend.workers.alive()]}
+        return {"object": "list", "data": [worker._asdict() for worker in backend.workers.alive()]}
 
     @router.get("/metrics", response_class=PlainTextResponse)
     def metrics() -> PlainTextResponse:
         return PlainTextResponse(generate_latest(Metrics(backend, catalogue)), media_type=CONTENT_TYPE_LATEST)
 
     return router
+
+
+def _model_object(spec: ModelSpec) -> dict[str, Any]:
+    return {
+        "id": spec.name,
+        "object": "model",
+        "created": 0,
+        "owned_by": "mutoscope",
+        **spec.summary(),
+        "_spec": _for_planning(spec),
+    }
 
 
 def _for_planning(spec: ModelSpec) -> dict[str, Any]:

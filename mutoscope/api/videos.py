@@ -13,27 +13,27 @@ from mutoscope.api.content import MEDIA_TYPES, Variant, content
 from mutoscope.api.presenter import Presenter
 from mutoscope.objects import VideoDeleted, VideoList, VideoObject
 from mutoscope.scheduler.backend import Backend
-from mutoscope.scheduler.jobs import Job
+from mutoscope.scheduler.records import Job
 
 log = logging.getLogger(__name__)
 IdempotencyKey = Annotated[str | None, Header(min_length=1, max_length=255, pattern="^[ -~]*$")]
 
 
 def _body(schema: str) -> dict[str, Any]:
-    kinds = {
-        kind: {"schema": {"$ref": f"#/components/schemas/{schema}"}}
-        for kind in ("application/json", "multipart/form-data")
-    }
+    body = {"schema": {"$ref": f"#/components/schemas/{schema}"}}
+    kinds = {"application/json": body, "multipart/form-data": body}
     return {"requestBody": {"required": True, "content": kinds}}
 
 
 def video_routes(backend: Backend, admission: Admission) -> APIRouter:
-    router, present = APIRouter(prefix="/v1/videos"), Presenter(backend)
+    router = APIRouter(prefix="/v1/videos")
+    present = Presenter(backend)
 
     def find(video_id: str, deleted_too: bool = False) -> Job:
-        if job := backend.jobs.get(video_id, deleted_too):
-            return job
-        raise HTTPException(404, f"there is no video {video_id[:80]!r}")
+        job = backend.jobs.get(video_id, deleted_too)
+        if job is None:
+            raise HTTPException(404, f"there is no video {video_id[:80]!r}")
+        return job
 
     async def admit(request: Request, key: str | None, extension: bool) -> VideoObject:
         fields = await read_fields(request, backend.settings.max_body_bytes)
@@ -55,10 +55,12 @@ def video_routes(backend: Backend, admission: Admission) -> APIRouter:
         status: Literal["queued", "in_progress", "completed", "failed", "cancelled"] | None = None,
     ) -> VideoList:
         # A client that deletes as it pages names a deleted video.
-        jobs = backend.jobs.page(find(after, deleted_too=True) if after else None, limit + 1, order == "asc", status)
+        cursor = find(after, deleted_too=True) if after else None
+        jobs = backend.jobs.page(cursor, limit + 1, order == "asc", status)
         data = [present(job) for job in jobs[:limit]]
-        first, last = (data[0].id, data[-1].id) if data else (None, None)
-        return VideoList(data=data, first_id=first, last_id=last, has_more=len(jobs) > limit)
+        if not data:
+            return VideoList(data=[], first_id=None, last_id=None, has_more=False)
+        return VideoList(data=data, first_id=data[0].id, last_id=data[-1].id, has_more=len(jobs) > limit)
 
     @router.get("/{video_id}")
     def retrieve(video_id: str, response: Response) -> VideoObject:
@@ -79,13 +81,12 @@ def video_routes(backend: Backend, admission: Admission) -> APIRouter:
         log.info("%s deleted", video_id)
         return VideoDeleted(id=video_id)
 
-    files: dict[int | str, Any] = {
-        code: {"content": {kind: {} for kind in MEDIA_TYPES.values()}} for code in (200, 206)
-    }
+    file: dict[str, Any] = {"content": {kind: {} for kind in MEDIA_TYPES.values()}}
 
     @router.head("/{video_id}/content", include_in_schema=False)
-    @router.get("/{video_id}/content", response_class=Response, responses=files)
+    @router.get("/{video_id}/content", response_class=Response, responses={200: file, 206: file})
     def download(video_id: str, request: Request, variant: Variant = "video") -> Response:
-        return content(backend.storage, find(video_id), variant, request.headers.get("range"), request.method == "HEAD")
+        range_header = request.headers.get("range")
+        return content(backend.storage, find(video_id), variant, range_header, head=request.method == "HEAD")
 
     return router

@@ -14,30 +14,46 @@ log = logging.getLogger(__name__)
 
 class Bars:
     def __init__(self, display: Progress, items: list[Item]) -> None:
-        self._display, self._count, self._done = display, len(items), 0
-        self._total, self._finished = sum(rough_work(item.settings) for item in items), 0.0
-        self._whole = display.add_task(f"0 of {self._count}", total=self._total)
-        self._running: dict[str, tuple[TaskID, float]] = {}
-        self._began: float | None = None
+        self._display = display
+        self._count = len(items)
+        self._done = 0
+        self._total_work = sum(rough_work(item.settings) for item in items)
+        self._finished_work = 0.0
+        self._whole = display.add_task(f"0 of {self._count}", total=self._total_work)
+        # Of the videos under way, by output.
+        self._tasks: dict[str, TaskID] = {}
+        self._partial_work: dict[str, float] = {}
+        self._began: float | None = None  # the first render, since loading says nothing of the pace
+
+    def describe(self, item: Item, stage: str) -> None:
+        if item.output not in self._tasks:
+            self._tasks[item.output] = self._display.add_task("", total=1)
+        self._display.update(self._tasks[item.output], description=f"{item.output[:40]}: {stage[:40]}")
 
     def advance(self, item: Item, stage: str, fraction: float) -> None:
-        if not stage.endswith(item.settings["model"]):  # loading says nothing of the pace
-            self._began = self._began or time.monotonic()
-        task = self._running[item.output][0] if item.output in self._running else self._display.add_task("", total=1)
-        self._running[item.output] = task, fraction * rough_work(item.settings)
-        self._display.update(task, completed=fraction, description=f"{item.output[:40]}: {stage[:40]}")
-        self._update()
+        if self._began is None:
+            self._began = time.monotonic()
+        self.describe(item, stage)
+        self._display.update(self._tasks[item.output], completed=fraction)
+        self._partial_work[item.output] = fraction * rough_work(item.settings)
+        self._update_whole()
 
     def finish(self, item: Item) -> None:
-        if running := self._running.pop(item.output, None):
-            self._display.remove_task(running[0])
-        self._done, self._finished = self._done + 1, self._finished + rough_work(item.settings)
-        self._update()
+        if item.output in self._tasks:
+            self._display.remove_task(self._tasks.pop(item.output))
+        self._partial_work.pop(item.output, None)
+        self._done += 1
+        self._finished_work += rough_work(item.settings)
+        self._update_whole()
         if not self._display.console.is_terminal:  # a log shows no bars
-            elapsed = time.monotonic() - (self._began or time.monotonic())
-            left = timedelta(seconds=round(elapsed * (self._total / self._finished - 1)))
-            log.info("%d of %d, ETA %s: %s", self._done, self._count, left, item.output)
+            log.info("%d of %d, ETA %s: %s", self._done, self._count, self._time_left(), item.output)
 
-    def _update(self) -> None:
-        completed = self._finished + sum(work for _, work in self._running.values())
+    def _time_left(self) -> timedelta:
+        if self._began is None:
+            return timedelta()
+        elapsed = time.monotonic() - self._began
+        return timedelta(seconds=round(elapsed * (self._total_work / self._finished_work - 1)))
+
+    def _update_whole(self) -> None:
+        completed = self._finished_work + sum(self._partial_work.values())
         self._display.update(self._whole, completed=completed, description=f"{self._done} of {self._count}")

@@ -9,20 +9,18 @@ from typing import Any, NamedTuple
 
 from mutoscope.batch.rows import PROMPT_NAMES, Row, field_for
 from mutoscope.errors import RequestError
-from mutoscope.request import IMAGES
+from mutoscope.request import FIELDS
 
-_WHOLE = ("width", "height", "num_frames", "seed", "num_inference_steps", "priority")
-_NUMBERS = (
-    "seconds",
-    "fps",
-    "guidance_scale",
-    "guidance_scale_2",
-    "flow_shift",
-    "density",
-    "attention_tolerance",
-    "drift_correction",
-)
 _SHEET_ERRORS = ("#N/A", "#REF!", "#VALUE!", "#NAME?", "#DIV/0!", "#NUM!", "#NULL!", "#SPILL!")
+_LORA_SEPARATOR = r"[|;\n]|,(?![0-9])"  # a comma before a digit is a decimal comma
+
+# A space or apostrophe between thousands, and a spreadsheet's two ways to keep a number as text: '42 and ="42".
+_DECORATION = re.compile(r"""(?<=\d)[\s'’_](?=\d{3}\b)|^'|^="(?=.*"$)|(?<=\d)"$""")
+_GROUPED = re.compile(
+    r"(?P<whole>[-+]?[1-9]\d{0,2}(?P<mark>[.,])\d{3}(?P<more>(?:(?P=mark)\d{3})*))"
+    r"(?:(?!(?P=mark))[.,](?P<fraction>\d+))?"
+)
+_NUMBER = re.compile(r"[-+]?(\d{1,30}[.,]?\d{0,30}|[.,]\d{1,30})(?P<exponent>[eE][-+]?\d{1,2})?")
 
 
 class Cells(NamedTuple):
@@ -33,12 +31,16 @@ class Cells(NamedTuple):
 
 def interpret(row: Row, folder: Path) -> Cells:
     """Paths are relative to `folder`."""
-    found = Cells({}, {}, [RequestError(row.problem)] if row.problem else [])
-    columns: dict[str, str] = {}
+    found = Cells({}, {}, [])
+    if row.problem:
+        found.problems.append(RequestError(row.problem))
+    columns: dict[str, str] = {}  # by field
     for column, cell in row.cells:
-        if (value := cell.strip() if isinstance(cell, str) else cell) in (None, "", []):
+        value = _stripped(cell)
+        if value in (None, "", []):
             continue
-        if (field := field_for(column)) is None:
+        field = field_for(column)
+        if field is None:
             found.extra[column.strip()] = value
         elif field in columns:
             found.problems.append(RequestError(f"is given twice, as {columns[field]!r} and {column!r}", field))
@@ -48,51 +50,67 @@ def interpret(row: Row, folder: Path) -> Cells:
                 found.fields[field] = _value(field, value, folder)
             except RequestError as error:
                 found.problems.append(RequestError(str(error), field))
-    others = [name for name in PROMPT_NAMES[1:] if name in found.fields]
-    if "prompt" not in columns and others:
-        if len({str(found.fields[name]) for name in others}) > 1:
-            found.problems.append(
-                RequestError(f"both {' and '.join(others)} could be it; rename one to prompt", "prompt")
-            )
-        found.fields["prompt"] = found.fields.pop(others.pop(0))
-    found.extra.update({columns[name]: found.fields.pop(name) for name in others})
+    _settle_prompt(found, columns)
     return found
+
+
+def _settle_prompt(found: Cells, columns: dict[str, str]) -> None:
+    """Where no column is `prompt`, one of its other names is. The rest of them are extras."""
+    others = [name for name in PROMPT_NAMES[1:] if name in found.fields]
+    if others and "prompt" not in columns:
+        if len({str(found.fields[name]) for name in others}) > 1:
+            message = f"both {' and '.join(others)} could be it; rename one to prompt"
+            found.problems.append(RequestError(message, "prompt"))
+        found.fields["prompt"] = found.fields.pop(others.pop(0))
+    for name in others:
+        found.extra[columns[name]] = found.fields.pop(name)
+
+
+def _stripped(cell: Any) -> Any:
+    return cell.strip() if isinstance(cell, str) else cell
 
 
 def _value(field: str, value: Any, folder: Path) -> Any:
     if value in _SHEET_ERRORS:
         raise RequestError(f"is the spreadsheet error {value}")
-    if field in _WHOLE or field in _NUMBERS:
-        return number(value, field in _WHOLE)
-    if field in (*PROMPT_NAMES, "negative_prompt") and type(value) in (int, float):
-        return str(value)
-    if field == "prompts":
-        return [item.strip() if isinstance(item, str) else item for item in _items(value, r"\|")]
+    kind = "text" if field in PROMPT_NAMES else FIELDS[field].kind
+    if kind in ("integer", "number"):
+        return number(value, whole=kind == "integer")
     if field == "lora":
-        return _items(value, r"[|;\n]|,(?![0-9])")
+        return _items(value, _LORA_SEPARATOR)
+    if kind == "list":
+        return [_stripped(item) for item in _items(value, r"\|")]
+    if kind == "text" and type(value) in (int, float):
+        return str(value)
     if not isinstance(value, str):
         return value
-    if field in IMAGES and not re.match("data:|https?://", value):
+    if kind == "file" and not re.match("data:|https?://", value):
         return str(beside(value, folder))
-    return value.lower() if field in ("attention", "sampler") else value
+    if kind == "choice":
+        return value.lower()
+    return value
 
 
 def beside(name: str, folder: Path) -> Path:
     """Also a path that was typed on Windows."""
+    forms = (name, name.strip('"').replace("\\", "/"))
     with suppress(OSError, ValueError, RuntimeError):
-        paths = [folder / Path(form).expanduser() for form in (name, name.strip('"').replace("\\", "/"))]
+        paths = [folder / Path(form).expanduser() for form in forms]
         return next((path for path in paths if path.exists()), paths[0])
     return folder / name
 
 
 def _items(value: Any, separator: str) -> list[Any]:
     """A list, a JSON list in a cell, or a cell's parts."""
-    if isinstance(value, str):
-        with suppress(ValueError, RecursionError):
-            if isinstance(parsed := json.loads(value), list | dict):
-                return _items(parsed, separator)
-        return [part.strip() for part in re.split(separator, value) if part.strip()]
-    return value if isinstance(value, list) else [value]
+    if isinstance(value, list):
+        return value
+    if not isinstance(value, str):
+        return [value]
+    with suppress(ValueError, RecursionError):
+        parsed = json.loads(value)
+        if isinstance(parsed, list | dict):
+            return _items(parsed, separator)
+    return [part.strip() for part in re.split(separator, value) if part.strip()]
 
 
 def number(value: Any, whole: bool) -> Any:
@@ -101,17 +119,31 @@ def number(value: Any, whole: bool) -> Any:
         raise RequestError(f"{value!r} has lost digits; store it as text")
     if not isinstance(value, str):
         return value
-    text = re.sub(r"(?<=\d)[\s'’_](?=\d{3}\b)|^'|^=\"(?=.*\"$)|(?<=\d)\"$", "", value).replace("−", "-")
-    percent, text = text.endswith("%"), text.removesuffix("%").strip()
-    if grouped := re.fullmatch(r"([-+]?[1-9]\d{0,2}(([.,])\d{3})(\3\d{3})*)(?:(?!\3)[.,](\d+))?", text):
-        plain = not (grouped[4] or grouped[5])  # one mark, which may be either kind
-        if plain and whole and text.endswith("000"):
-            raise RequestError(f"{value!r} could be {text[:-4]} or {text[:-4]}000; write it without the separator")
-        if whole or not plain:
-            text = f"{grouped[1].replace(grouped[3], '')}.{grouped[5] or 0}"
-    if not (match := re.fullmatch(r"[-+]?(\d{1,30}[.,]?\d{0,30}|[.,]\d{1,30})([eE][-+]?\d{1,2})?", text)):
+    text = _DECORATION.sub("", value).replace("−", "-")
+    percent = text.endswith("%")
+    text = _without_grouping(text.removesuffix("%").strip(), whole, value)
+    match = _NUMBER.fullmatch(text)
+    if not match:
         return value
-    exact = Decimal(text.replace(",", ".")) / (100 if percent else 1)
-    if whole and match[2] and exact >= 10**11:
+    exact = Decimal(text.replace(",", "."))
+    if percent:
+        exact /= 100
+    if whole and match["exponent"] and exact >= 10**11:
         raise RequestError(f"{value!r} has lost digits in a spreadsheet; store it as text")
-    return int(exact) if whole and exact == int(exact) else float(exact)
+    if whole and exact == int(exact):
+        return int(exact)
+    return float(exact)
+
+
+def _without_grouping(text: str, whole: bool, cell: str) -> str:
+    """1,234.5 and 1.234,5 both become 1234.5."""
+    grouped = _GROUPED.fullmatch(text)
+    if not grouped:
+        return text
+    if not grouped["more"] and not grouped["fraction"]:  # one mark, which may be of either kind
+        if not whole:
+            return text
+        if text.endswith("000"):
+            raise RequestError(f"{cell!r} could be {text[:-4]} or {text[:-4]}000; write it without the separator")
+    digits = grouped["whole"].replace(grouped["mark"], "")
+    return f"{digits}.{grouped['fraction'] or 0}"

@@ -10,56 +10,73 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from mutoscope.batch import sheet
-from mutoscope.batch.manifest import NAME, Manifest, file_digest
+from mutoscope.batch.manifest import NAME, Manifest, Record, file_digest
 from mutoscope.batch.names import short_digest
 from mutoscope.batch.plan import Item
 from mutoscope.errors import RequestError
 from mutoscope.media.files import PARTIAL_NAME, make_folder, prepare_output
 
-_KEPT = ("timings", "fidelity", "warnings", "device", "video_id")
+_WORK = ".mutoscope"
+_RENDER_FACTS = ("timings", "fidelity", "warnings", "device", "video_id")  # which go with a video that is copied
 
 
 class Folder:
     """Its hidden `.mutoscope/` has the lock, videos on their way, and the saved clips of unfinished chains."""
 
     def __init__(self, path: Path, items: list[Item]) -> None:
-        self.path, self._items, self._work = path, items, path / ".mutoscope"
-        self._manifest = Manifest(path)
+        self.path = path
         self.failures: list[tuple[Item, str]] = []
         self.rendered = 0
+        self._items = items
+        self._manifest = Manifest(path)
 
     def staging(self, item: Item) -> Path:
         """Where its video is written first."""
-        return self._work / f"{short_digest(item.output + item.digest, 24)}.mp4"
+        return self.path / _WORK / f"{short_digest(item.output + item.digest, 24)}.mp4"
 
     def missing(self) -> list[Item]:
         """What has to be rendered. A video that is here under another name, after rows have moved, is copied."""
-        manifest = self._manifest
-        held = {item.output: manifest.holding(item.output) for item in self._items}
-        wanted = [item for item in self._items if (held[item.output] or {}).get("digest") != item.digest]
+        finished = [(item, self._held(item.output, item.digest)) for item in self._items]
+        wanted = [item for item, record in finished if record is None]
         self._refuse_strangers(wanted)
-        for item in self._items:  # a later attempt at other settings may have failed
-            if (
-                (record := held[item.output])
-                and record["digest"] == item.digest
-                and record is not manifest.latest(item.output)
-            ):
-                manifest.add(item, "completed", **{k: record[k] for k in (*_KEPT, "sha256", "bytes") if k in record})
-        made, copies = manifest.made(), {}
-        for item in wanted:  # all are copied before any is replaced
-            for output in made.get(item.digest, ()):
-                if output != item.output and (record := manifest.holding(output)) and record["digest"] == item.digest:
-                    shutil.copyfile(self.path / output, self.staging(item))
-                    copies[item.output] = {key: record[key] for key in _KEPT if key in record}
-                    break
+        for item, record in finished:
+            if record and record is not self._manifest.latest(item.output):  # other settings failed since
+                self._manifest.add(item, "completed", **_picked(record, *_RENDER_FACTS, "sha256", "bytes"))
+        copied = self._stage_copies(wanted)  # all of them, before any original is replaced
         for item in wanted:
-            if item.output in copies:
-                self._place(item, copies[item.output])
-        return [item for item in wanted if item.output not in copies]
+            if item.output in copied:
+                self._place(item, copied[item.output])
+        return [item for item in wanted if item.output not in copied]
+
+    def _held(self, output: str, digest: str) -> Record | None:
+        """The record of the video at `output`, if that is whole and was made from these settings."""
+        record = self._manifest.holding(output)
+        if record and record.get("digest") == digest:
+            return record
+        return None
+
+    def _stage_copies(self, wanted: list[Item]) -> dict[str, Record]:
+        """By output, the facts of each video that was found under another name."""
+        made = self._manifest.made()
+        copied = {}
+        for item in wanted:
+            for output in made.get(item.digest, ()):
+                record = self._held(output, item.digest)
+                if record:
+                    shutil.copyfile(self.path / output, self.staging(item))
+                    copied[item.output] = _picked(record, *_RENDER_FACTS)
+                    break
+        return copied
 
     def complete(self, item: Item, report: dict[str, Any], **facts: Any) -> None:
-        warnings = (report.get("drift") or {}).get("warnings", [])
-        self.rendered += self._place(item, {key: report.get(key) for key in _KEPT[:2]} | {"warnings": warnings} | facts)
+        drift = report.get("drift") or {}
+        outcome = {
+            "timings": report.get("timings"),
+            "fidelity": report.get("fidelity"),
+            "warnings": drift.get("warnings", []),
+        }
+        if self._place(item, outcome | facts):
+            self.rendered += 1
 
     def fail(self, item: Item, code: str, message: str) -> None:
         self.failures.append((item, message))
@@ -67,7 +84,8 @@ class Folder:
             self._manifest.add(item, "failed", error={"code": code, "message": message})
 
     def _place(self, item: Item, facts: dict[str, Any]) -> bool:
-        staged, target = self.staging(item), self.path / item.output
+        staged = self.staging(item)
+        target = self.path / item.output
         try:
             if not self._manifest.may_write(item.output):
                 raise FileExistsError(0, "another file has taken its name")
@@ -85,7 +103,9 @@ class Folder:
             if not parent.resolve().is_relative_to(root):
                 raise RequestError(f"{parent} is a link that leads outside the output folder")
         names = [item.output for item in wanted if not self._manifest.may_write(item.output)]
-        if names := names + [sheet.NAME] * (not sheet.may_write(self.path)):
+        if not sheet.may_write(self.path):
+            names.append(sheet.NAME)
+        if names:
             listed = "".join(f"\n  {self.path / name}" for name in names)
             refusal = "these files were not written by a batch, or have been changed since, and will not be replaced"
             raise RequestError(f"{refusal}. Move them, or choose another folder:{listed}")
@@ -93,17 +113,25 @@ class Folder:
     def close(self) -> None:
         """Also after Ctrl-C."""
         self._manifest.compact(self._items)
-        records = [self._manifest.latest(item.output) for item in self._items]
-        sheet.write(
-            self.path,
-            [(i, r if r and r.get("digest") == i.digest else None) for i, r in zip(self._items, records, strict=True)],
-        )
+        sheet.write(self.path, [(item, self._latest(item)) for item in self._items])
+
+    def _latest(self, item: Item) -> Record | None:
+        """How the last try at these settings ended."""
+        record = self._manifest.latest(item.output)
+        if record and record.get("digest") == item.digest:
+            return record
+        return None
+
+
+def _picked(record: Record, *keys: str) -> Record:
+    return {key: record[key] for key in keys if key in record}
 
 
 @contextmanager
 def open_folder(path: Path, items: list[Item]) -> Iterator[Folder]:
     prepare_output(path / NAME)
-    (work := path / ".mutoscope").mkdir(exist_ok=True)
+    work = path / _WORK
+    work.mkdir(exist_ok=True)
     lock = FileLock(work / "lock", timeout=0)
     try:
         lock.acquire()

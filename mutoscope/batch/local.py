@@ -1,94 +1,130 @@
-"""Render a batch on this machine's devices, side by side."""
+"""Render a batch on this machine's devices, side by side. Each has a process, so that a crash costs one video."""
 
-import json
-import os
-import queue
-import subprocess
-import sys
-import threading
+import logging
 from collections import deque
-from contextlib import suppress
-from typing import IO, Any, cast
+from dataclasses import dataclass, field
+from typing import Any
 
 from mutoscope.batch.bars import Bars
 from mutoscope.batch.folder import Folder
 from mutoscope.batch.plan import Item
-from mutoscope.worker.devices import device_environment
+from mutoscope.worker.pool import MAX_FAILED_STARTS, Answer, DevicePool, Exit, Message, Slot, ruins_the_process
+
+log = logging.getLogger(__name__)
+_MAX_CRASHES = 3  # in a row, after which a device leaves the model to the others
 
 
-class _Lane:
-    """A device's process, so that a crash costs one video."""
-
-    def __init__(self, device: str, devices: list[str], answers: "queue.Queue[tuple[_Lane, Any]]") -> None:
-        self.device, self.item = device, cast(Item | None, None)
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "mutoscope.batch.renderer"],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            env=os.environ | device_environment(device, devices),
-            process_group=0,  # Ctrl-C comes to us alone
-        )
-        self._tasks = cast(IO[bytes], self._process.stdin)
-        threading.Thread(target=self._read, args=(answers,), daemon=True).start()
-
-    def give(self, item: Item, task: dict[str, Any]) -> None:
-        self.item = item
-        with suppress(BrokenPipeError):  # its reader reports the death
-            self._tasks.write(json.dumps(task, default=str).encode() + b"\n")
-            self._tasks.flush()
-
-    def stop(self) -> None:
-        self._process.kill()
-        self._process.wait()
-        with suppress(BrokenPipeError):
-            self._tasks.close()
-
-    def _read(self, answers: "queue.Queue[tuple[_Lane, Any]]") -> None:
-        for line in cast(IO[bytes], self._process.stdout):
-            with suppress(ValueError):
-                answers.put((self, json.loads(line)))
-        answers.put((self, {"died": self._process.wait()}))
+@dataclass
+class _SlotState:
+    item: Item | None = None
+    loading: bool = False
+    crashes: int = 0  # since its last video
+    given_up: set[str] = field(default_factory=set)  # models
 
 
-def render_locally(items: list[Item], folder: Folder, bars: Bars, devices: list[str], loading: dict[str, Any]) -> None:
-    # Models go one after another, so that each loads once on each device.
-    models = {model: order for order, model in enumerate(dict.fromkeys(item.settings["model"] for item in items))}
-    waiting = deque(sorted(items, key=lambda item: (models[item.settings["model"]], -item.settings["priority"])))
-    answers: queue.Queue[tuple[_Lane, Any]] = queue.Queue()
-    lanes = [_Lane(device, devices, answers) for device in devices[: len(items)]]
+class LocalBatch:
+    def __init__(
+        self, items: list[Item], folder: Folder, bars: Bars, devices: list[str], loading: dict[str, Any]
+    ) -> None:
+        self._folder = folder
+        self._bars = bars
+        self._loading = loading
+        self._pool = DevicePool("mutoscope.batch.process", devices)
+        self._states = {slot: _SlotState() for slot in self._pool.slots}
+        # Models go one after another, so that each loads once on each device.
+        self._waiting: dict[str, deque[Item]] = {item.model: deque() for item in items}
+        for item in sorted(items, key=lambda item: -item.settings["priority"]):
+            self._waiting[item.model].append(item)
 
-    def next_for(lane: _Lane) -> None:
-        lane.item = None
-        if waiting:
-            item, options = waiting.popleft(), loading | {"device": lane.device.partition(":")[0]}
-            lane.give(item, {"settings": item.settings, "path": folder.staging(item), "loading": options})
+    def run(self) -> None:
+        with self._pool:
+            self._hand_out()
+            while any(state.item for state in self._states.values()):
+                event = self._pool.next_event(timeout=1)
+                if event:
+                    self._handle(event)
 
-    try:
-        for lane in lanes:
-            next_for(lane)
-        while any(lane.item for lane in lanes):
-            lane, answer = answers.get()
-            if (item := lane.item) is None or lane not in lanes:
+    def _hand_out(self) -> None:
+        for slot, state in self._states.items():
+            if state.item is not None:
                 continue
-            if "stage" in answer:
-                bars.advance(item, f"{lane.device} {answer['stage']}", answer["fraction"])
-                continue
-            if "died" in answer:
-                answer = {
-                    "error": ("worker_lost", f"its process died, with status {answer['died']}. Out of memory?"),
-                    "fresh": True,
-                }
-            # After a CUDA error, the process's context is ruined.
-            if waiting and (answer.get("fresh") or "CUDA error" in str(answer.get("error"))):
-                lane.stop()
-                lanes.remove(lane)
-                lanes.append(lane := _Lane(lane.device, devices, answers))
-            next_for(lane)  # first, so that the device does not wait for the disk
-            if "report" in answer:
-                folder.complete(item, answer["report"], device=lane.device)
-            else:
-                folder.fail(item, *answer["error"])
-            bars.finish(item)
-    finally:
-        for lane in lanes:
-            lane.stop()
+            queues = (items for model, items in self._waiting.items() if items and model not in state.given_up)
+            items = next(queues, None)
+            if items:
+                state.item = items.popleft()
+                self._send(slot, state.item)
+
+    def _send(self, slot: Slot, item: Item) -> None:
+        if slot.process is None:
+            slot.start()
+        options = self._loading | {"device": slot.torch_device}
+        slot.send({"settings": item.settings, "path": self._folder.staging(item), "loading": options})
+
+    def _handle(self, event: Answer | Exit) -> None:
+        item = self._states[event.slot].item
+        if isinstance(event, Exit):
+            event.slot.stop()
+            if item:
+                reason = f"its process died, with status {event.status}. Out of memory?"
+                self._crashed(event.slot, item, "worker_lost", reason)
+        elif item:
+            self._answered(event.slot, item, event.message)
+
+    def _answered(self, slot: Slot, item: Item, answer: Message) -> None:
+        state = self._states[slot]
+        if "loading" in answer:
+            state.loading = answer["loading"]
+            self._bars.describe(item, f"{slot.device} loading {item.model}")
+        elif "stage" in answer:
+            self._bars.advance(item, f"{slot.device} {answer['stage']}", answer["fraction"])
+        elif "report" in answer:
+            state.crashes = 0
+            self._free(slot)  # first, so that the device does not wait for the disk
+            self._folder.complete(item, answer["report"], device=slot.device)
+            self._bars.finish(item)
+        elif "cannot_load" in answer:
+            slot.stop()  # which frees whatever the load left on the device
+            self._waiting[item.model].appendleft(item)
+            self._give_up(slot, item.model, "model_failed", answer["cannot_load"])
+            self._free(slot)
+        elif ruins_the_process(answer["error"][1]):
+            slot.stop()
+            self._crashed(slot, item, *answer["error"])
+        else:
+            self._free(slot)
+            self._fail(item, *answer["error"])
+
+    def _crashed(self, slot: Slot, item: Item, code: str, message: str) -> None:
+        state = self._states[slot]
+        state.crashes += 1
+        if state.loading:  # so the video is not to blame
+            self._waiting[item.model].appendleft(item)
+            if state.crashes >= MAX_FAILED_STARTS:
+                self._give_up(slot, item.model, code, message)
+        else:
+            self._fail(item, code, message)
+            if state.crashes >= _MAX_CRASHES and len(self._able(item.model)) > 1:
+                self._give_up(slot, item.model, code, message)
+        self._free(slot)
+
+    def _give_up(self, slot: Slot, model: str, code: str, message: str) -> None:
+        """The model's videos fail only when no device is left for them."""
+        self._states[slot].given_up.add(model)
+        self._states[slot].crashes = 0
+        if self._able(model):
+            log.warning("%s leaves %s to the other devices: %s", slot.device, model, message)
+            return
+        while self._waiting[model]:
+            self._fail(self._waiting[model].popleft(), code, message)
+
+    def _able(self, model: str) -> list[Slot]:
+        return [slot for slot, state in self._states.items() if model not in state.given_up]
+
+    def _free(self, slot: Slot) -> None:
+        self._states[slot].item = None
+        self._states[slot].loading = False
+        self._hand_out()
+
+    def _fail(self, item: Item, code: str, message: str) -> None:
+        self._folder.fail(item, code, message)
+        self._bars.finish(item)

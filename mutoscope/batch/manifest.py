@@ -29,18 +29,21 @@ def file_digest(path: Path) -> str:
 
 class Manifest:
     def __init__(self, folder: Path) -> None:
-        self._folder, self._path = folder, folder / NAME
+        self._folder = folder
+        self._path = folder / NAME
         self._history: dict[str, list[Record]] = defaultdict(list)
         for record in self._read():
             self._history[record["output"]].append(record)
 
     def _read(self) -> list[Record]:
+        if not self._path.exists():
+            return []
         records: list[Record] = []
-        for line in self._path.read_bytes().splitlines() if self._path.exists() else ():
+        for line in self._path.read_bytes().splitlines():
             try:
                 record = json.loads(line)
             except ValueError:
-                if _START.startswith(line.strip(b"\0")[: len(_START)]) or records:  # cut short by a crash
+                if records or _begins_as_ours(line):  # cut short by a crash
                     continue
                 record = None
             if not isinstance(record, dict) or not isinstance(record.get("version"), int):
@@ -51,11 +54,9 @@ class Manifest:
                 records.append(record)
         return records
 
-    def outputs(self) -> list[str]:
-        return list(self._history)
-
     def latest(self, output: str) -> Record | None:
-        return self._history[output][-1] if self._history.get(output) else None
+        records = self._history.get(output)
+        return records[-1] if records else None
 
     def made(self) -> dict[str, list[str]]:
         """For each digest, the outputs that were once made from it."""
@@ -67,8 +68,11 @@ class Manifest:
 
     def holding(self, output: str) -> Record | None:
         """The record of the video that now has this name, if we wrote it and it is whole."""
-        path, records = self._folder / output, [r for r in self._history.get(output, ()) if "sha256" in r]
-        digest = records and path.is_file() and file_digest(path)
+        path = self._folder / output
+        records = [record for record in self._history.get(output, ()) if "sha256" in record]
+        if not records or not path.is_file():
+            return None
+        digest = file_digest(path)
         return next((record for record in reversed(records) if record["sha256"] == digest), None)
 
     def may_write(self, output: str) -> bool:
@@ -82,29 +86,52 @@ class Manifest:
         return bool(self.holding(output)) or (path.stat().st_size < longest and _is_torn_mp4(path))
 
     def add(self, item: Item, status: str, **facts: Any) -> None:
-        images = {k: "data:" for k, v in item.settings.items() if k in IMAGES and str(v).startswith("data:")}
-        head = {"version": VERSION, "output": item.output, "status": status, "source": item.where}
-        record = head | item.settings | images | {"extra": item.extra, "digest": item.digest, "error": None} | facts
+        record = {
+            "version": VERSION,
+            "output": item.output,
+            "status": status,
+            "source": item.where,
+            **_without_image_data(item.settings),
+            "extra": item.extra,
+            "digest": item.digest,
+            "error": None,
+            **facts,
+        }
         with self._path.open("a+b") as file:
             file.seek(max(0, file.tell() - 1))
-            file.write((b"" if file.read(1) in (b"", b"\n") else b"\n") + _line(record))
+            if file.read(1) not in (b"", b"\n"):  # the last line was cut short
+                file.write(b"\n")
+            file.write(_line(record))
             file.flush()
             os.fsync(file.fileno())
         self._history[item.output].append(record)
 
     def compact(self, items: list[Item]) -> None:
         """One line for each video, in the plan's order, after the lines that still vouch for an older file."""
-        older: list[Record] = []
-        planned, current = {item.output for item in items}, []
-        for output in self._history.keys() - planned:
-            older += filter(None, [self.holding(output)])
+        unplanned = self._history.keys() - {item.output for item in items}
+        older = [record for record in map(self.holding, unplanned) if record]
+        current = []
         for item in items:
-            if latest := self.latest(item.output):
-                if len(self._history[item.output]) > 1 and (held := self.holding(item.output)) and held is not latest:
+            latest = self.latest(item.output)
+            if latest is None:
+                continue
+            current.append(latest | {"source": item.where, "extra": item.extra})
+            if len(self._history[item.output]) > 1:
+                held = self.holding(item.output)
+                if held and held is not latest:
                     older.append(held)
-                current.append(latest | {"source": item.where, "extra": item.extra})
+        older.sort(key=lambda record: record["output"])
         with atomic(self._path) as partial:
-            partial.write_bytes(b"".join(map(_line, sorted(older, key=lambda record: record["output"]) + current)))
+            partial.write_bytes(b"".join(map(_line, older + current)))
+
+
+def _begins_as_ours(line: bytes) -> bool:
+    return _START.startswith(line.strip(b"\0")[: len(_START)])
+
+
+def _without_image_data(settings: dict[str, Any]) -> dict[str, Any]:
+    inline = [field for field in IMAGES if str(settings.get(field)).startswith("data:")]
+    return settings | dict.fromkeys(inline, "data:")
 
 
 def _line(record: Record) -> bytes:
@@ -113,12 +140,15 @@ def _line(record: Record) -> bytes:
 
 def _is_torn_mp4(path: Path) -> bool:
     """It begins as ours do, but ends before its last box does."""
-    size, at, kind = path.stat().st_size, 0, b""
+    size = path.stat().st_size
+    at = 0
+    kind = b""
     with path.open("rb") as file:
         if not b"\0\0\0 ftypisom".startswith(file.read(12)):
             return False
         while at + 8 <= size:
             file.seek(at)
-            length, kind = int.from_bytes(file.read(4)), file.read(4)
+            length = int.from_bytes(file.read(4))
+            kind = file.read(4)
             at += max(8, length)
     return at != size or kind != b"mdat"

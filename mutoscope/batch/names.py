@@ -20,9 +20,15 @@ def short_digest(text: str, length: int = 8) -> str:
 def slug(prompt: str) -> str:
     """Its first words, in any script."""
     text = unicodedata.normalize("NFKC", prompt[:200]).lower()
-    kept = text if text.isascii() else "".join(c if unicodedata.category(c)[0] in "LMN" else " " for c in text)
-    words = re.sub(r"[^a-z0-9\x80-\U0010ffff]+", "-", kept).strip("-")
+    if not text.isascii():
+        text = "".join(map(_letter_or_space, text))
+    words = re.sub(r"[^a-z0-9\x80-\U0010ffff]+", "-", text).strip("-")
     return _cut(words[:60], 120).rstrip("-") or "video"
+
+
+def _letter_or_space(character: str) -> str:
+    is_letter_mark_or_number = unicodedata.category(character)[0] in "LMN"
+    return character if is_letter_mark_or_number else " "
 
 
 def folded(name: str) -> str:
@@ -37,7 +43,9 @@ def safe(value: Any) -> Any:
 
 class Template:
     def __init__(self, text: str) -> None:
-        self._text = text.replace("\\", "/") + ("" if text.lower().endswith(".mp4") else ".mp4")
+        self._text = text.replace("\\", "/")
+        if not text.lower().endswith(".mp4"):
+            self._text += ".mp4"
         try:
             parts = list(string.Formatter().parse(self._text))
         except ValueError as error:
@@ -47,10 +55,11 @@ class Template:
             raise RequestError("a field must be a plain name, such as {prompt}", "name")
         if any(not re.fullmatch(r"0?\d{0,2}(\.\d{1,3})?[dfgs]?", spec or "") for _, _, spec, _ in parts):
             raise RequestError("a format must be a width or a precision, such as {row:04} or {prompt:.40}", "name")
-        outline = "".join(literal + "x" * (field is not None) for literal, field, _, _ in parts)
+        outline = "".join(literal if field is None else f"{literal}x" for literal, field, _, _ in parts)
         if re.match("/|~/|[A-Za-z]:", outline) or ".." in outline.split("/"):
             raise RequestError(f"{text!r} would lie outside the output folder", "name")
-        if illegal := re.search(_ILLEGAL, outline.replace("/", "")):
+        illegal = re.search(_ILLEGAL, outline.replace("/", ""))
+        if illegal:
             raise RequestError(f"{illegal[0]!r} is not legal in a file name on Windows", "name")
 
     def fill(self, values: dict[str, Any]) -> str:
@@ -67,7 +76,8 @@ class Template:
 
 def _legal(part: str) -> str:
     part = re.sub(r"^\.|[. ]$", "_", part)  # hidden names are ours, and Windows drops a final dot
-    part = f"_{part}" if _RESERVED.match(part) else part
+    if _RESERVED.match(part):
+        part = f"_{part}"
     if len(part.encode()) > _MAX_BYTES:
         return f"{_cut(part, 190)}~{short_digest(part)}~{part[-12:]}"
     return part

@@ -1,32 +1,26 @@
 """From rows to the videos that they ask for. No weights are loaded."""
 
-import functools
-import hashlib
 import json
 import logging
-import os
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 
-from mutoscope.batch.cells import beside, interpret
+from mutoscope.batch.cells import Cells, interpret
 from mutoscope.batch.names import Template, folded, safe, short_digest, slug
+from mutoscope.batch.resolving import Resolver
 from mutoscope.batch.rows import Row
 from mutoscope.errors import ModelError, RequestError
-from mutoscope.media.files import stamp
-from mutoscope.media.images import image_bytes
-from mutoscope.models.lora_folder import find_lora
-from mutoscope.models.resolve import resolve
 from mutoscope.models.spec import ModelSpec
 from mutoscope.request import IMAGES, VideoRequest, nearest_field, problems
 
 log = logging.getLogger(__name__)
-_RIVALS = ({"size", "width", "height"}, {"seconds", "num_frames"})  # a row that sets one overrides a flag for any
-_TEXTS = ("prompt", "prompts", "seed")  # what resolving leaves as it is
+# A row that sets one of a group overrides a flag for any of it.
+_RIVALS = ({"size", "width", "height"}, {"seconds", "num_frames"})
 
 
 class Item(NamedTuple):
@@ -35,6 +29,10 @@ class Item(NamedTuple):
     settings: dict[str, Any]  # the resolved request
     extra: dict[str, Any]
     digest: str  # of all that decides the video
+
+    @property
+    def model(self) -> str:
+        return self.settings["model"]
 
 
 @dataclass
@@ -49,109 +47,103 @@ class Planner:
     engine: str = ""  # the loading options that change a video
 
     def __post_init__(self) -> None:
-        self._resolved: dict[str, tuple[dict[str, Any], str] | Exception] = {}
-        self._twins: Counter[str] = Counter()
-        self._indices: Counter[str] = Counter()
-        self._image_digest = functools.cache(lambda source: hashlib.sha256(image_bytes(source, "image")).hexdigest())
+        self._resolver = Resolver(self.find_spec, self.folder, self.lora_dir, self.remote, self.engine)
+        self._rows_seen: Counter[str] = Counter()  # by identity
+        self._videos_seen: Counter[str] = Counter()  # by prompt
 
     def plan(self, rows: list[Row]) -> list[Item]:
         """Raises one RequestError that lists every bad row."""
         items: list[Item] = []
-        found: list[str] = []
-        columns: dict[str, None] = {}
+        faults: list[str] = []
+        extras: dict[str, Any] = {}
         for number, row in enumerate(rows, 1):
-            fields, extra, wrong = interpret(row, self.folder)
-            columns |= dict.fromkeys(extra)
+            cells = interpret(row, self.folder)
+            extras |= cells.extra
             try:
                 if not row.problem:
-                    items += self._items(row.where, number, fields, extra)
+                    items += self._items(row.where, number, cells)
             except ValidationError as error:
-                named = {problem.param for problem in wrong}
-                wrong += [problem for problem in problems(error) if problem.param not in named]
+                named = {problem.param for problem in cells.problems}
+                cells.problems.extend(problem for problem in problems(error) if problem.param not in named)
             except (RequestError, ModelError) as error:
-                wrong.append(RequestError(str(error)))
-            found += [f"{row.where}: {problem}" for problem in wrong]
-        for column in columns:
-            if (meant := nearest_field(column.replace(" ", "_"), 0.72)) and column not in self.template.fields:
-                log.warning(
-                    "The column %r is no request field, and only goes into the manifest. Did you mean %r?",
-                    column,
-                    meant,
-                )
-        if found := found or _clashes(items):
-            raise RequestError(
-                f"{len(found)} problem{'s' * (len(found) > 1)}, so nothing was rendered:\n  " + "\n  ".join(found)
-            )
+                cells.problems.append(RequestError(str(error)))
+            faults += [f"{row.where}: {problem}" for problem in cells.problems]
+        _warn_of_extras(column for column in extras if column not in self.template.fields)
+        _refuse(faults)
+        _refuse(_clashes(items))
         return items
 
-    def _items(self, where: str, number: int, fields: dict[str, Any], extra: dict[str, Any]) -> list[Item]:
-        overridden = set().union(*(group for group in _RIVALS if group & fields.keys()))
-        request = VideoRequest.model_validate({k: v for k, v in self.defaults.items() if k not in overridden} | fields)
-        shared, files = self._resolve(request)
-        # A row is known by what it says and not by where it stands, so that rows can be inserted and reordered.
-        own = request.model_dump(mode="json", include=fields.keys() | {"prompt", "prompts"})
-        identity = json.dumps(own | {k: Path(own[k]).name[-200:] for k in IMAGES if k in own}, sort_keys=True)
-        twin, self._twins[identity] = self._twins[identity], self._twins[identity] + 1
+    def _items(self, where: str, number: int, cells: Cells) -> list[Item]:
+        request = self._request(cells.fields)
+        shared, shared_digest = self._resolver.resolve(request)
+        identity = _identity(request, cells.fields)
+        repeat = self._rows_seen[identity]
+        self._rows_seen[identity] += 1
         first_seed = request.seed
         if first_seed is None:
-            first_seed = int(short_digest(json.dumps([request.prompt, request.prompts, twin])), 16) >> 1
-        items, alike = [], folded(safe(request.prompt))
+            first_seed = int(short_digest(json.dumps([request.prompt, request.prompts, repeat])), 16) >> 1
+
+        items = []
+        prompt_key = folded(safe(request.prompt))
         for sample in range(self.samples):
-            settings = shared | {
-                "prompt": request.prompt,
-                "prompts": request.prompts,
-                "seed": (first_seed + sample) % 2**63,
+            seed = (first_seed + sample) % 2**63
+            settings = shared | {"prompt": request.prompt, "prompts": request.prompts, "seed": seed}
+            naming = {
+                "slug": slug(request.prompt),
+                "id": short_digest(f"{identity} {repeat} {sample}", 10),
+                "row": number,
+                "sample": sample,
+                "index": self._videos_seen[prompt_key],
             }
-            names = {"slug": slug(request.prompt), "id": short_digest(f"{identity} {twin} {sample}", 10)}
-            numbers = {"row": number, "sample": sample, "index": self._indices[alike]}
-            self._indices[alike] += 1
-            output = self.template.fill(settings | extra | names | numbers)
-            digest = short_digest(json.dumps([files, *(settings[name] for name in _TEXTS)]), 32)
-            items.append(Item(where, output, settings, extra, digest))
+            self._videos_seen[prompt_key] += 1
+            output = self.template.fill(settings | cells.extra | naming)
+            digest = short_digest(json.dumps([shared_digest, request.prompt, request.prompts, seed]), 32)
+            items.append(Item(where, output, settings, cells.extra, digest))
         return items
 
-    def _resolve(self, request: VideoRequest) -> tuple[dict[str, Any], str]:
-        """The settings that like rows share, and a digest of them and of the files that they name."""
-        key = f"{len(request.prompts)} {request.model_dump_json(exclude=set(_TEXTS))}"
-        if key not in self._resolved:
-            try:
-                self._resolved[key] = self._resolve_afresh(request)
-            except (RequestError, ModelError) as error:
-                self._resolved[key] = error
-        if isinstance(found := self._resolved[key], Exception):
-            raise found.with_traceback(None)
-        return found
+    def _request(self, fields: dict[str, Any]) -> VideoRequest:
+        overridden: set[str] = set()
+        for group in _RIVALS:
+            if group & fields.keys():
+                overridden |= group
+        defaults = {name: value for name, value in self.defaults.items() if name not in overridden}
+        return VideoRequest.model_validate(defaults | fields)
 
-    def _resolve_afresh(self, request: VideoRequest) -> tuple[dict[str, Any], str]:
-        spec = self.find_spec(request.model)
-        settings = resolve(spec, request.model_copy(update={"model": None})).model_dump(mode="json")
-        facts = {
-            name: value
-            for name, value in settings.items()
-            if name not in (*_TEXTS, "priority", "lora") and value is not None
-        }
-        facts |= {field: self._image_digest(source) for field, source in request._images().items()}
-        for lora in settings["lora"]:
-            path = None if self.remote else self._lora(lora["name"])
-            facts.setdefault("lora", []).append(
-                lora | {"name": f"{path.name} {stamp([path])}" if path else lora["name"]}
+
+def _identity(request: VideoRequest, fields: dict[str, Any]) -> str:
+    """A row is known by what it says and not by where it stands, so that rows can be inserted and reordered."""
+    own = request.model_dump(mode="json", include=fields.keys() | {"prompt", "prompts"})
+    for field in own.keys() & IMAGES:
+        own[field] = Path(own[field]).name[-200:]
+    return json.dumps(own, sort_keys=True)
+
+
+def _warn_of_extras(columns: Iterable[str]) -> None:
+    for column in columns:
+        meant = nearest_field(column.replace(" ", "_"), 0.72)
+        if meant:
+            log.warning(
+                "The column %r is no request field, and only goes into the manifest. Did you mean %r?", column, meant
             )
-            lora["name"] = str(path.absolute()) if path else lora["name"]
-        return settings, short_digest(json.dumps([facts, self.engine], sort_keys=True), 32)
 
-    def _lora(self, name: str) -> Path:
-        near = beside(name, self.folder)
-        return near if os.path.isfile(near) else find_lora(name, self.lora_dir, paths=True)
+
+def _refuse(faults: list[str]) -> None:
+    if faults:
+        count = "1 problem" if len(faults) == 1 else f"{len(faults)} problems"
+        raise RequestError("\n  ".join([f"{count}, so nothing was rendered:", *faults]))
 
 
 def _clashes(items: list[Item]) -> list[str]:
-    owners: dict[str, Item] = {}
     folders = {folded(item.output[:at]) for item in items for at, mark in enumerate(item.output) if mark == "/"}
+    owners: dict[str, Item] = {}
     found = []
     for item in items:
-        if (first := owners.setdefault(name := folded(item.output), item)) is not item:
+        name = folded(item.output)
+        first = owners.setdefault(name, item)
+        clash = f"{item.where}: name: {item.output!r} clashes with"
+        if first is not item:
             other = "another sample of it" if first.where == item.where else first.where
-            found.append(f"{item.where}: name: {item.output!r} clashes with {other}; add {{index}} or {{id}} to --name")
+            found.append(f"{clash} {other}; add {{index}} or {{id}} to --name")
         elif name in folders or name.startswith(("index.html/", "manifest.jsonl/")):
-            found.append(f"{item.where}: name: {item.output!r} clashes with a folder or with the batch's own files")
+            found.append(f"{clash} a folder or with the batch's own files")
     return found

@@ -13,53 +13,65 @@ from mutoscope.client import Client
 from mutoscope.errors import RequestError, ServerError
 from mutoscope.models.lookup import known_model
 from mutoscope.models.spec import ModelSpec, spec_from_json
+from mutoscope.objects import VideoObject
 
 log = logging.getLogger(__name__)
-PATIENCE = 900  # seconds for which the server may be away
-_WAITING = 8  # jobs of ours in its queue: enough to keep every worker busy, and others get their turn
+_MAX_AWAY_SECONDS = 900
+_MAX_QUEUED = 8  # jobs of ours in the server's queue: enough to keep every worker busy, and others get their turn
 
 
 def served_models(client: Client) -> list[ModelSpec]:
-    return [
-        known_model(model["id"]) or spec_from_json(model["_spec"]) for model in client._call("GET", "models")["data"]
-    ]
+    models = client._call("GET", "models")["data"]
+    return [known_model(model["id"]) or spec_from_json(model["_spec"]) for model in models]
 
 
-class Remote:
+class RemoteBatch:
     def __init__(self, items: list[Item], folder: Folder, bars: Bars, client: Client) -> None:
-        self._waiting, self._folder, self._bars, self._client = deque(items), folder, bars, client
-        self._sent: dict[str, Item] = {}
+        self._waiting = deque(items)
+        self._sent: dict[str, Item] = {}  # by job id
+        self._folder = folder
+        self._bars = bars
+        self._client = client
+        self._answered_at = time.monotonic()
+        self._away = False
 
     def run(self) -> None:
-        seen = changed = time.monotonic()
-        away = False
+        changed_at = time.monotonic()
         while self._waiting or self._sent:
-            before = len(self._waiting), len(self._sent)
-            try:
-                self._submit(_WAITING - self._collect())
-                seen, away = time.monotonic(), False
-            except ServerError as error:
-                if error.status in (401, 403) or time.monotonic() - seen > PATIENCE:
-                    raise
-                if not away:
-                    log.warning("Waiting up to %d minutes for the server: %s", PATIENCE // 60, error)
-                away = True
+            before = (len(self._waiting), len(self._sent))
+            self._poll()
             if before != (len(self._waiting), len(self._sent)):
-                changed = time.monotonic()
-            time.sleep(min(2.0, 0.05 + (time.monotonic() - changed) / 10))
+                changed_at = time.monotonic()
+            unchanged_seconds = time.monotonic() - changed_at
+            time.sleep(min(2.0, 0.05 + unchanged_seconds / 10))
+
+    def _poll(self) -> None:
+        try:
+            queued = self._collect()
+            self._submit(_MAX_QUEUED - queued)
+        except ServerError as error:
+            if error.status in (401, 403) or time.monotonic() - self._answered_at > _MAX_AWAY_SECONDS:
+                raise
+            if not self._away:
+                log.warning("Waiting up to %d minutes for the server: %s", _MAX_AWAY_SECONDS // 60, error)
+            self._away = True
+        else:
+            self._answered_at = time.monotonic()
+            self._away = False
 
     def _submit(self, room: int) -> None:
         for _ in range(min(room, len(self._waiting))):
             item = self._waiting[0]
             try:
                 self._sent[self._create(item)] = item
-            except (RequestError, ServerError) as error:
-                if isinstance(error, ServerError) and error.status == 429:
+            except RequestError as error:
+                self._fail(item, "invalid_request", str(error))
+            except ServerError as error:
+                if error.status == 429:  # its queue is full
                     return
-                if isinstance(error, ServerError) and error.status not in (409, 413):
+                if error.status not in (409, 413):
                     raise
-                self._folder.fail(item, "invalid_request", str(error))
-                self._bars.finish(item)
+                self._fail(item, "invalid_request", str(error))
             self._waiting.popleft()
 
     def _create(self, item: Item) -> str:
@@ -77,28 +89,31 @@ class Remote:
         for job_id, item in list(self._sent.items()):
             try:
                 video = self._client.get(job_id)
-                if video.status == "queued":
-                    queued += 1
-                elif video.status == "in_progress":
-                    self._bars.advance(item, video.stage or "starting", video.progress / 100)
-                elif video.status == "completed":
-                    self._client.download(video, self._folder.staging(item))
-                    self._folder.complete(item, video.report or {}, video_id=job_id)
-                else:
-                    self._folder.fail(
-                        item,
-                        *(
-                            (video.error.code, video.error.message)
-                            if video.error
-                            else ("cancelled", "it was cancelled")
-                        ),
-                    )
-                if video.completed_at is None:
-                    continue
+                self._follow(item, video)
             except ServerError as error:
                 if error.status != 404:
                     raise
-                self._folder.fail(item, "not_found", f"the server no longer has it: {error}")
-            del self._sent[job_id]
-            self._bars.finish(item)
+                self._fail(item, "not_found", f"the server no longer has it: {error}")
+                del self._sent[job_id]
+                continue
+            if video.status == "queued":
+                queued += 1
+            elif video.status != "in_progress":
+                del self._sent[job_id]
         return queued
+
+    def _follow(self, item: Item, video: VideoObject) -> None:
+        if video.status == "in_progress":
+            self._bars.advance(item, video.stage or "starting", video.progress / 100)
+        elif video.status == "completed":
+            self._client.download(video, self._folder.staging(item))
+            self._folder.complete(item, video.report or {}, video_id=video.id)
+            self._bars.finish(item)
+        elif video.error:
+            self._fail(item, video.error.code, video.error.message)
+        elif video.status == "cancelled":
+            self._fail(item, "cancelled", "it was cancelled")
+
+    def _fail(self, item: Item, code: str, message: str) -> None:
+        self._folder.fail(item, code, message)
+        self._bars.finish(item)

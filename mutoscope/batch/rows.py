@@ -5,20 +5,9 @@ import re
 import unicodedata
 from typing import Any, NamedTuple
 
-from mutoscope.request import VideoRequest
+from mutoscope.request import FIELDS
 
 PROMPT_NAMES = ("prompt", "prompt_en", "text", "caption")
-# The command line's names for the fields.
-_FLAGS = {
-    "steps": "num_inference_steps",
-    "frames": "num_frames",
-    "guidance": "guidance_scale",
-    "guidance_2": "guidance_scale_2",
-    "image": "input_reference",
-    "then": "prompts",
-}
-_FIELDS = {name.replace("_", ""): name for name in (*VideoRequest.model_fields, *PROMPT_NAMES)}
-_FIELDS |= {flag.replace("_", ""): name for flag, name in _FLAGS.items()}
 
 
 class Row(NamedTuple):
@@ -27,10 +16,22 @@ class Row(NamedTuple):
     problem: str | None = None
 
 
+def _squeezed(name: str) -> str:
+    """Without case, spacing, or the colon or star that ends a form's label."""
+    plain = unicodedata.normalize("NFKC", name).lower()
+    return re.sub(r"[\s_\-\ufeff\u200b]|[:*]+\s*$", "", plain)
+
+
+# A field's other aliases, such as `duration`, are left out: a data set's column of that name describes its own
+# clip, and batches that have finished took it for an extra.
+_COLUMNS = {_squeezed(facts.flag): field for field, facts in FIELDS.items() if facts.flag}
+_COLUMNS |= {_squeezed(name): name for name in (*FIELDS, *PROMPT_NAMES)}
+
+
 @functools.lru_cache(4096)
 def field_for(column: str) -> str | None:
     """The request field, or the other name for the prompt, that a column stands for."""
-    return _FIELDS.get(re.sub(r"[\s_\-\ufeff\u200b]|[:*]+\s*$", "", unicodedata.normalize("NFKC", column).lower()))
+    return _COLUMNS.get(_squeezed(column))
 
 
 def holds_prompts(column: object) -> bool:

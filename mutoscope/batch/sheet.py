@@ -47,12 +47,12 @@ def _figure(item: Item, record: Record | None, preload: bool) -> str:
         load = "metadata" if preload else "none"
         picture = f'<video src="./{quote(item.output)}" controls loop muted preload="{load}"></video>'
     else:
-        picture = f'<div class="none">{escape(record["error"]["message"] if record else "Not rendered yet")}</div>'
+        reason = record["error"]["message"] if record else "Not rendered yet"
+        picture = f'<div class="none">{escape(reason)}</div>'
     settings = item.settings
-    facts = [
-        f"{item.where} · {settings['size']} · {settings['seconds']:.3g} s · seed {settings['seed']}",
-        *(record or {}).get("warnings", [])[:3],
-    ]
+    facts = [f"{item.where} · {settings['size']} · {settings['seconds']:.3g} s · seed {settings['seed']}"]
+    if record:
+        facts += record.get("warnings", [])[:3]
     notes = "".join(f"<small>{escape(fact)}</small>" for fact in facts)
     prompts = escape(" → ".join([settings["prompt"], *settings["prompts"]]))
     return f"<figure>{picture}<figcaption>{prompts}{notes}</figcaption></figure>"

@@ -1,12 +1,9 @@
-"""CSV, TSV and xlsx."""
+"""CSV and TSV, and the rows of any table."""
 
 import csv
-import io
 import itertools
 import logging
 import re
-import warnings
-import zipfile
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -16,47 +13,64 @@ from mutoscope.errors import RequestError
 log = logging.getLogger(__name__)
 _TOTAL = r"(?i)\s*((grand )?totals?|sum|average):?\s*"
 _DELIMITERS = "\t;,|"
-_SEARCH = 50  # lines, among which the header must be
-_MAX_UNZIPPED = 512 * 2**20
-_NO_HEADER = f"no column is named {', '.join(PROMPT_NAMES)} or prompts"
-Line = tuple[str, list[Any]]
+HEADER_WITHIN = 50  # lines
+NO_HEADER = f"no column is named {', '.join(PROMPT_NAMES)} or prompts"
+Line = tuple[str, list[Any]]  # where it is, and its cells
+PROMPT_HEADER: Line = ("", ["prompt"])
 
 
 def read_delimited(text: str, expected: bool) -> list[Row] | None:
     """None if it is no table. `expected` says that the file's name promises one."""
     lines = text.split("\n")
+    delimiters = _DELIMITERS
     declared = re.fullmatch(r'"?sep=(.)"?[,;\t]*', lines[0].strip(" "), re.I)
-    delimiters, expected = declared[1] if declared else _DELIMITERS, expected or bool(declared)
     if declared:
+        delimiters = declared[1]
+        expected = True
         lines[0] = ""
-    if found := _find_header(lines, delimiters, expected):
-        start, delimiter = found
-        if not any(mark in lines[start] for mark in _DELIMITERS):
-            return _rows(_one_column(lines, start))
-        return _rows(_records(lines, start, delimiter))
+    header = _find_header(lines, delimiters, expected)
+    if header:
+        start, delimiter = header
+        if any(mark in lines[start] for mark in _DELIMITERS):
+            return table_rows(_records(lines, start, delimiter))
+        return table_rows(_one_column(lines, start))
     _refuse_headless(lines, delimiters, expected)
-    return _rows([("", ["prompt"]), *_one_column(lines, 0)]) if expected else None
+    if expected:
+        return table_rows([PROMPT_HEADER, *_one_column(lines, 0)])
+    return None
+
+
+def _first_lines(lines: list[str]) -> list[tuple[int, str]]:
+    """Those that might be the header, with their indices."""
+    filled = ((index, line) for index, line in enumerate(lines) if line.strip())
+    return list(itertools.islice(filled, HEADER_WITHIN))
 
 
 def _split(line: str, delimiter: str) -> list[str]:
-    return [cell.strip() for cell in next(csv.reader([line[:50_000]], delimiter=delimiter, skipinitialspace=True), [])]
+    reader = csv.reader([line[:50_000]], delimiter=delimiter, skipinitialspace=True)
+    return [cell.strip() for cell in next(reader, [])]
 
 
 def _find_header(lines: list[str], delimiters: str, expected: bool) -> tuple[int, str] | None:
     """The line that names the most fields. A title may say "Prompts", and a prompt may begin "Text, ..."."""
-    best, found = (0, False), None
-    filled = list(itertools.islice(((n, line) for n, line in enumerate(lines) if line.strip()), _SEARCH))
-    for order, (number, line) in enumerate(filled):
+    found = None
+    best_score = (0, False)
+    candidates = _first_lines(lines)
+    for order, (index, line) in enumerate(candidates):
+        below = [later for _, later in candidates[order + 1 :]]
         for delimiter in delimiters:
             cells = [cell for cell in _split(line, delimiter) if cell]
             if not any(map(holds_prompts, cells)):
                 continue
             known = {field_for(cell) for cell in cells} - {None}
-            below = [later for _, later in filled[order + 1 :]]
+            score = (len(known), len(cells) > 1)
             # "text" and "caption" are also words that a prompt may use.
-            sure = bool(known & {"prompt", "prompt_en", "prompts"}) or (len(cells) == 1 and (expected or not order))
-            if (sure or _heads(line, below, delimiter, len(known), expected)) and (len(known), len(cells) > 1) > best:
-                best, found = (len(known), len(cells) > 1), (number, delimiter)
+            says_prompt = bool(known & {"prompt", "prompt_en", "prompts"})
+            stands_alone = len(cells) == 1 and (expected or order == 0)
+            is_header = says_prompt or stands_alone or _heads(line, below, delimiter, len(known), expected)
+            if is_header and score > best_score:
+                best_score = score
+                found = (index, delimiter)
     return found
 
 
@@ -69,18 +83,29 @@ def _heads(line: str, below: list[str], delimiter: str, known: int, expected: bo
 
 
 def _refuse_headless(lines: list[str], delimiters: str, expected: bool) -> None:
-    filled = [(n, line) for n, line in enumerate(lines, 1) if line.strip()][:_SEARCH]
+    candidates = _first_lines(lines)
+    if not candidates:
+        return
+    index, first = candidates[0]
     for delimiter in delimiters:
-        table = [_split(line, delimiter) for _, line in filled]
-        if not table or len(table[0]) < 2:
-            continue
-        prose = delimiter != "\t" and all(f"{delimiter} " in line for _, line in filled if delimiter in line)
-        even = len({len(cells) for cells in table}) == 1 and not prose and (expected or delimiter == "\t")
-        if (even and any(any(cells[1:]) for cells in table)) or (not prose and any(map(field_for, table[0]))):
+        if _looks_like_table([line for _, line in candidates], delimiter, expected):
+            cells = ", ".join(_split(first, delimiter))[:80]
             raise RequestError(
-                f"line {filled[0][0]} looks like a table's first row ({', '.join(table[0])[:80]}), but {_NO_HEADER}. "
+                f"line {index + 1} looks like a table's first row ({cells}), but {NO_HEADER}. "
                 "Add or mend the header; if each line is one whole prompt, make the first line `prompt`"
             )
+
+
+def _looks_like_table(lines: list[str], delimiter: str, expected: bool) -> bool:
+    table = [_split(line, delimiter) for line in lines]
+    is_prose = delimiter != "\t" and all(f"{delimiter} " in line for line in lines if delimiter in line)
+    if len(table[0]) < 2 or is_prose:
+        return False
+    if any(map(field_for, table[0])):
+        return True
+    same_width = len({len(cells) for cells in table}) == 1
+    fills_more_columns = any(any(cells[1:]) for cells in table)
+    return same_width and fills_more_columns and (expected or delimiter == "\t")
 
 
 def _records(lines: list[str], start: int, delimiter: str) -> Iterator[Line]:
@@ -88,100 +113,46 @@ def _records(lines: list[str], start: int, delimiter: str) -> Iterator[Line]:
     reader = csv.reader((f"{line}\n" for line in lines[start:]), delimiter=delimiter, skipinitialspace=True)
     first = start
     for cells in reader:
+        end = start + reader.line_num
         # The reader would take the rest of the file for one cell.
-        if (
-            start + reader.line_num > first + 1
-            and sum(line.count('"') for line in lines[first : start + reader.line_num]) % 2
-        ):
+        if end > first + 1 and sum(line.count('"') for line in lines[first:end]) % 2:
             raise RequestError(f"line {first + 1}: a quote is opened and never closed")
         yield f"line {first + 1}", cells
-        first = start + reader.line_num
+        first = end
 
 
 def _one_column(lines: list[str], start: int) -> Iterator[Line]:
     """With one column, a comma is part of the prompt, quoted or not."""
-    pattern = re.compile(r' *"((?:[^"]|"")*+)"[ ,;\t]*(?:\n|\Z)|([^\n]*)(?:\n|\Z)')
+    pattern = re.compile(r' *"(?P<quoted>(?:[^"]|"")*+)"[ ,;\t]*(?:\n|\Z)|(?P<plain>[^\n]*)(?:\n|\Z)')
     number = start + 1
     for match in pattern.finditer("\n".join(lines[start:])):
-        cell = match[2] if match[1] is None else match[1].replace('""', '"')
-        yield f"line {number}", [cell if cell.strip(",; \t") else ""]
+        cell = match["plain"]
+        if cell is None:
+            cell = match["quoted"].replace('""', '"')
+        if not cell.strip(",; \t"):
+            cell = ""
+        yield f"line {number}", [cell]
         number += match[0].count("\n")
 
 
-def _blank(cell: Any) -> bool:
+def is_blank(cell: Any) -> bool:
     return cell is None or (isinstance(cell, str) and not cell.strip())
 
 
-def _rows(lines: Iterable[Line]) -> list[Row]:
+def table_rows(lines: Iterable[Line]) -> list[Row]:
     """The first line is the header."""
     (_, header), *body = lines
-    names, rows = ["" if cell is None else str(cell).strip() for cell in header], []
-    width = max(n for n, name in enumerate(names, 1) if name)
+    names = ["" if cell is None else str(cell).strip() for cell in header]
+    width = max(number for number, name in enumerate(names, 1) if name)
+    names = [name or f"column {number}" for number, name in enumerate(names, 1)]
+    rows = []
     for where, cells in body:
-        if all(map(_blank, cells)) or cells == header:
+        if all(map(is_blank, cells)) or cells == header:
             continue
-        named = [(name or f"column {n}", cell) for n, (name, cell) in enumerate(zip(names, cells, strict=False), 1)]
-        surplus = not all(map(_blank, cells[width:]))
-        problem = f"has more cells than the header's {width}; put quotes round a cell that holds the separator"
-        rows.append(Row(where, named, problem if surplus else None))
+        problem = None
+        if not all(map(is_blank, cells[width:])):
+            problem = f"has more cells than the header's {width}; put quotes round a cell that holds the separator"
+        rows.append(Row(where, list(zip(names, cells, strict=False)), problem))
     if rows and any(holds_prompts(name) and re.fullmatch(_TOTAL, str(cell)) for name, cell in rows[-1].cells):
         log.warning("%s looks like a row of totals, but is taken as a prompt.", rows[-1].where.capitalize())
     return rows
-
-
-def read_workbook(data: bytes) -> list[Row]:
-    sheets = _sheets(data)
-    tables = {}
-    for name, lines in sheets.items():
-        scores = [any(map(holds_prompts, cells)) * _header_score(cells) for _, cells in lines[:_SEARCH]]
-        if any(scores):
-            tables[name] = lines[scores.index(max(scores)) :]
-    if len(tables) > 1:
-        raise RequestError(f"the sheets {', '.join(map(repr, tables))} all have prompts; save one of them by itself")
-    if tables:
-        return _rows(*tables.values())
-    columns = {
-        (name, n) for name, lines in sheets.items() for _, cells in lines for n, c in enumerate(cells) if not _blank(c)
-    }
-    if len(columns) != 1:
-        raise RequestError(f"{_NO_HEADER} in any sheet")
-    ((name, column),) = columns
-    return _rows([("", ["prompt"]), *((where, cells[column : column + 1]) for where, cells in sheets[name])])
-
-
-def _header_score(cells: list[Any]) -> int:
-    return sum(1 + 100 * bool(field_for(str(cell))) for cell in cells if not _blank(cell))
-
-
-def _sheets(data: bytes) -> dict[str, list[Line]]:
-    import openpyxl
-
-    try:
-        if sum(part.file_size for part in zipfile.ZipFile(io.BytesIO(data)).infolist()) > _MAX_UNZIPPED:
-            raise ValueError(f"it unpacks to over {_MAX_UNZIPPED // 2**20} MiB")
-        with warnings.catch_warnings(action="ignore"):
-            values, formulas = (
-                openpyxl.load_workbook(io.BytesIO(data), read_only=True, data_only=only) for only in (True, False)
-            )
-            return {
-                s.title: list(_lines(s, formulas[s.title])) for s in values.worksheets if s.sheet_state == "visible"
-            }
-    except RequestError:
-        raise
-    except Exception as error:  # openpyxl lets its parsers' errors through
-        raise RequestError(f"cannot read it as an xlsx workbook: {error}") from None
-
-
-def _lines(sheet: Any, formulas: Any) -> Iterator[Line]:
-    sheet.reset_dimensions()  # some writers state them wrongly
-    formulas.reset_dimensions()
-    rows = [list(cells) for cells in sheet.iter_rows(values_only=True)]
-    written = formulas.iter_rows() if any(None in cells for cells in rows) else itertools.repeat(())
-    for number, (cells, sources) in enumerate(zip(rows, written, strict=False), 1):
-        for value, source in zip(cells, sources, strict=False):
-            if value is None and source.data_type == "f" and '""' not in str(source.value):
-                raise RequestError(
-                    f"cell {source.coordinate} is a formula with no saved result; open the file and save it"
-                )
-        if not all(map(_blank, cells)):
-            yield f"row {number}", [re.sub("(_x000D_|\r)\n?", "\n", c) if isinstance(c, str) else c for c in cells]

@@ -21,7 +21,8 @@ def decode(data: bytes) -> str:
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError as error:
-        raise RequestError(f"line {data.count(10, 0, error.start) + 1} is not valid {encoding}; {_ADVICE}") from None
+        line = data.count(b"\n", 0, error.start) + 1
+        raise RequestError(f"line {line} is not valid {encoding}; {_ADVICE}") from None
     text = re.sub("\r*\n|\r", "\n", text.rstrip("\x1a\0").replace("\ufeff", ""))
     text = text.replace("\xa0", " ")
     if re.search("[\0-\x08]", text):
@@ -30,9 +31,10 @@ def decode(data: bytes) -> str:
 
 
 def _guess(data: bytes) -> str:
-    even, odd = data[0::2].count(0), data[1::2].count(0)
-    if max(even, odd) > len(data) / 8:
-        return "utf-16-be" if even > odd else "utf-16-le"
+    even_zeros = data[0::2].count(0)
+    odd_zeros = data[1::2].count(0)
+    if max(even_zeros, odd_zeros) > len(data) / 8:
+        return "utf-16-be" if even_zeros > odd_zeros else "utf-16-le"
     text = data.decode(errors="replace")
     if "\ufffd" not in text or data.count("\ufffd".encode()) == text.count("\ufffd"):
         return "utf-8"
@@ -41,4 +43,7 @@ def _guess(data: bytes) -> str:
     # Western text has few accents in a row. Other code pages would decode too, as nonsense.
     if re.search(b"[\x80-\xff]{4}", data):
         raise RequestError(f"its encoding is neither UTF-8, UTF-16 nor Windows-1252, or is a mix of them; {_ADVICE}")
-    return "utf-8" if re.search("[^\0-\x7f\ufffd]", text) and re.search(b"\xc3[\x80-\xbf]|\xe2\x80", data) else "cp1252"
+    partly_utf8 = re.search("[^\0-\x7f\ufffd]", text) and re.search(b"\xc3[\x80-\xbf]|\xe2\x80", data)
+    if partly_utf8:
+        return "utf-8"  # so that the line that is not gets named
+    return "cp1252"

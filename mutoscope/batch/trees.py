@@ -2,16 +2,20 @@
 
 import json
 import re
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, cast
 
 import yaml
 
 from mutoscope.batch.rows import Row, field_for, holds_prompts
 from mutoscope.errors import RequestError
 
-_SPACE = re.compile(r"[\s,]*")
+_GAP = re.compile(r"[\s,]*")  # between values
+_LINES_OF_ARRAYS = re.compile(r"\s*\[[^\n]*\][ \t]*\n\s*\[")
+_ENDS_A_LINE_OF_OBJECTS = re.compile(r"[^\n]*+\s*+(?:(?<=\n)\{|\Z)")
 _HINT = "Indent with spaces, and quote a prompt that holds a colon"
 _MAX_NODES = 2_000_000  # aliases can make a small file enormous
+_NULLS = ("", "~", "null", "Null", "NULL")
 
 
 class _Pairs(dict[str, Any]):
@@ -34,68 +38,101 @@ _JSON = json.JSONDecoder(object_pairs_hook=_Pairs.of, strict=False)
 
 def read_json(text: str) -> list[Row]:
     """An array, one object, or values one after another. A bad line of JSON Lines is one bad row."""
-    items: list[tuple[str, Any]] = []
-    at, line = len(text) - len(text.lstrip()), 1
-    seen, array = 0, text.lstrip().startswith("[") and not re.match(r"\s*\[[^\n]*\][ \t]*\n\s*\[", text)
-    at += array
-    while (at := _SPACE.match(text, at).end()) < len(text):  # type: ignore[union-attr]
-        line, seen = line + text.count("\n", seen, at), at
-        if array and text[at] == "]":
+    is_array = text.lstrip().startswith("[") and not _LINES_OF_ARRAYS.match(text)
+    items = list(_json_values(text, is_array))
+    whole = len(items) == 1 and not is_array
+    return [row for line, item in items for row in _rows(f"line {line}", item, whole)]
+
+
+def _json_values(text: str, is_array: bool) -> Iterator[tuple[int, Any]]:
+    """Each with its line."""
+    at = text.index("[") + 1 if is_array else 0
+    line = 1
+    counted = 0  # up to where
+    while True:
+        at = cast(re.Match[str], _GAP.match(text, at)).end()
+        if at == len(text):
+            break
+        line += text.count("\n", counted, at)
+        counted = at
+        if is_array and text[at] == "]":
             if text[at + 1 :].strip():
                 raise RequestError(f"line {line}: there is more after the JSON array's end")
-            return [row for where, item in items for row in _rows(where, item)]
+            return
         try:
             item, at = _JSON.raw_decode(text, at)
         except (ValueError, RecursionError) as error:
             item = RequestError(f"not valid JSON: {getattr(error, 'msg', 'it is nested too deeply')}")
-            if array or not re.compile(r"[^\n]*(\n\s*)*(\n\{|\Z)").match(text, at):
+            if is_array or not _ENDS_A_LINE_OF_OBJECTS.match(text, at):
                 raise RequestError(f"line {getattr(error, 'lineno', line)}: {item}") from None
-            at = (text + "\n").index("\n", at)
-        items.append((f"line {line}", item))
-    if array:
+            at = _line_end(text, at)
+        yield line, item
+    if is_array:
         raise RequestError(f"line {line}: the JSON array is never closed")
-    return [row for where, item in items for row in _rows(where, item, whole=len(items) == 1)]
+
+
+def _line_end(text: str, at: int) -> int:
+    end = text.find("\n", at)
+    return len(text) if end < 0 else end
 
 
 def read_yaml(text: str) -> list[Row] | None:
     """None if it is only a run of text. Values stay text, so that `no` and `1:30` are what they seem."""
     try:
-        # The C parser recurses without a limit.
-        loader = (
-            yaml.BaseLoader if re.search(r"([\[{]\s*|- ){100}", text) else getattr(yaml, "CBaseLoader", yaml.BaseLoader)
-        )
-        documents = list(yaml.compose_all(text, loader))
+        documents = list(yaml.compose_all(text, _yaml_loader(text)))
         if all(isinstance(node, yaml.ScalarNode) for node in documents):
             return None
-        budget, rows = [_MAX_NODES], []
+        values = _YamlValues()
+        rows = []
         for document in documents:
-            listed = isinstance(document, yaml.SequenceNode)
-            for node in document.value if listed else [document]:
-                rows += _rows(f"line {node.start_mark.line + 1}", _value(node, budget), whole=not listed)
+            is_list = isinstance(document, yaml.SequenceNode)
+            nodes = document.value if is_list else [document]
+            for node in nodes:
+                rows += _rows(f"line {node.start_mark.line + 1}", values.of(node), whole=not is_list)
         return rows
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
+        where = f"line {mark.line + 1}: " if mark else ""
         reason = getattr(error, "problem", None) or getattr(error, "reason", error)
-        raise RequestError(f"{f'line {mark.line + 1}: ' if mark else ''}not valid YAML: {reason}. {_HINT}") from None
+        raise RequestError(f"{where}not valid YAML: {reason}. {_HINT}") from None
     except RecursionError:
         raise RequestError("the YAML is nested too deeply, or refers to itself") from None
 
 
-def _value(node: Any, budget: list[int]) -> Any:
-    budget[0] -= 1
-    if budget[0] < 0:
-        raise RequestError(f"the YAML expands to over {_MAX_NODES} values")
-    if isinstance(node, yaml.ScalarNode):
-        return None if not node.style and node.value in ("", "~", "null", "Null", "NULL") else node.value
-    if isinstance(node, yaml.SequenceNode):
-        return [_value(item, budget) for item in node.value]
-    mapping = _Pairs.of([(str(key.value), _value(item, budget)) for key, item in node.value])
-    mapping.line, merged = node.start_mark.line + 1, mapping.pop("<<", [])
-    for other in merged if isinstance(merged, list) else [merged]:
-        mapping.update(
-            {key: item for key, item in other.items() if key not in mapping} if isinstance(other, dict) else {}
-        )
-    return mapping
+def _yaml_loader(text: str) -> Any:
+    if re.search(r"([\[{]\s*|- ){100}", text):  # the C parser recurses without a limit
+        return yaml.BaseLoader
+    return getattr(yaml, "CBaseLoader", yaml.BaseLoader)
+
+
+class _YamlValues:
+    """Turns nodes into values, up to a limit for the whole file."""
+
+    def __init__(self) -> None:
+        self._count = 0
+
+    def of(self, node: Any) -> Any:
+        self._count += 1
+        if self._count > _MAX_NODES:
+            raise RequestError(f"the YAML expands to over {_MAX_NODES} values")
+        if isinstance(node, yaml.ScalarNode):
+            is_null = not node.style and node.value in _NULLS
+            return None if is_null else node.value
+        if isinstance(node, yaml.SequenceNode):
+            return [self.of(item) for item in node.value]
+        return self._mapping(node)
+
+    def _mapping(self, node: Any) -> _Pairs:
+        mapping = _Pairs.of([(str(key.value), self.of(item)) for key, item in node.value])
+        mapping.line = node.start_mark.line + 1
+        merged = mapping.pop("<<", [])
+        if not isinstance(merged, list):
+            merged = [merged]
+        for other in merged:
+            if isinstance(other, dict):
+                for key, item in other.items():
+                    mapping.setdefault(key, item)
+        return mapping
 
 
 def _rows(where: str, item: Any, whole: bool = False) -> list[Row]:
@@ -104,36 +141,47 @@ def _rows(where: str, item: Any, whole: bool = False) -> list[Row]:
         return []
     if isinstance(item, RequestError):
         return [Row(where, [], str(item))]
+    if isinstance(item, list):
+        return [Row(where, [("prompts", item)])]
     if not isinstance(item, _Pairs):
-        return [Row(where, [("prompts" if isinstance(item, list) else "prompt", item)])]
-    if whole and (key := _wrapped(item)):
+        return [Row(where, [("prompt", item)])]
+    key = _key_of_rows(item) if whole else None
+    if key:
         return _unwrapped(item, key)
-    return [Row(where, list(item.items()), item.twice and f"{item.twice}: is given twice")]
+    problem = f"{item.twice}: is given twice" if item.twice else None
+    return [Row(where, list(item.items()), problem)]
 
 
-def _wrapped(mapping: _Pairs) -> str | None:
-    """The key that holds the rows. `prompts` with plain texts is no such key: it is one chained video."""
+def _key_of_rows(mapping: _Pairs) -> str | None:
+    """`prompts` with plain texts is no such key: it is one chained video."""
     lists = {key: items for key, items in mapping.items() if isinstance(items, list) and field_for(key) != "lora"}
-    keys = [
-        key for key, items in lists.items() if any(isinstance(i, dict) and any(map(holds_prompts, i)) for i in items)
-    ]
-    if not keys and not any(map(holds_prompts, mapping)):
+    keys = [key for key, items in lists.items() if any(map(_has_prompts, items))]
+    if not keys and not _has_prompts(mapping):
         keys = list(lists)
     if len(keys) > 1:
         raise RequestError(f"both {keys[0]!r} and {keys[1]!r} hold a list of rows; keep one")
-    return keys[0] if keys else None
+    return next(iter(keys), None)
+
+
+def _has_prompts(item: Any) -> bool:
+    return isinstance(item, dict) and any(map(holds_prompts, item))
 
 
 def _unwrapped(mapping: _Pairs, key: str) -> list[Row]:
     """Fields beside the list, or under `defaults`, apply to each row."""
-    defaults = mapping.get("defaults")
     shared = [(name, value) for name, value in mapping.items() if name != key and field_for(name)]
-    shared += defaults.items() if isinstance(defaults, dict) else ()
+    if isinstance(mapping.get("defaults"), dict):
+        shared += mapping["defaults"].items()
     rows = []
     for number, item in enumerate(mapping[key], 1):
-        for row in _rows(f"line {item.line}" if getattr(item, "line", None) else f"item {number} of {key!r}", item):
-            own = {field_for(name) or name for name, _ in row.cells}
-            rows.append(
-                row._replace(cells=row.cells + [pair for pair in shared if (field_for(pair[0]) or pair[0]) not in own])
-            )
+        where = f"item {number} of {key!r}"
+        if isinstance(item, _Pairs) and item.line:
+            where = f"line {item.line}"
+        rows += [_with_defaults(row, shared) for row in _rows(where, item)]
     return rows
+
+
+def _with_defaults(row: Row, defaults: list[tuple[str, Any]]) -> Row:
+    own = {field_for(name) or name for name, _ in row.cells}
+    missing = [(name, value) for name, value in defaults if (field_for(name) or name) not in own]
+    return row._replace(cells=row.cells + missing)

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from mutoscope.batch.bars import Bars
     from mutoscope.batch.folder import Folder
     from mutoscope.batch.plan import Item, Planner
+    from mutoscope.models.spec import ModelSpec
 
 log = logging.getLogger(__name__)
 _NAME_HELP = "A template, from {prompt}, {slug}, {id}, {index}, {sample}, {row}, any field or any column."
@@ -41,14 +42,15 @@ def batch(
 
     parse_request({"prompt": "-", **fields})  # so that a bad flag is named once, not for every row
     planner = functools.partial(Planner, file.parent, fields, template=Template(name), samples=samples)
-    planning, render = _on_server(server, engine, planner) if server else _on_devices(engine, planner)
+    if server:
+        planning, render = _on_server(server, engine, planner)
+    else:
+        planning, render = _on_devices(engine, planner)
     items = _plan(file, planning)
     if dry_run:
-        lines = (
-            json.dumps({**item.settings, "output": str(output / item.output), "extra": item.extra}, default=str)
-            for item in items
-        )
-        sys.stdout.writelines(f"{line}\n" for line in lines)
+        for item in items:
+            planned = item.settings | {"output": str(output / item.output), "extra": item.extra}
+            print(json.dumps(planned, default=str))
     else:
         _run(items, output, render)
 
@@ -57,29 +59,44 @@ Render = Callable[[list["Item"], "Folder", "Bars"], None]
 
 
 def _on_devices(flags: dict[str, Any], planner: Callable[..., "Planner"]) -> tuple["Planner", Render]:
-    from mutoscope.batch.local import render_locally
+    from mutoscope.batch.local import LocalBatch
     from mutoscope.models.lookup import default_model, find_model
     from mutoscope.settings import load_settings
     from mutoscope.worker.devices import parse_devices
 
     settings = load_settings(**flags)
     devices = parse_devices(flags.get("device") or settings.devices)
-    find = functools.cache(lambda model: find_model(model or settings.model or default_model(devices[0] != "cpu")))
-    planning = planner(find, lora_dir=settings.lora_dir, engine=f"{settings.dtype or ''}{' fp8' * settings.fp8}")
-    return planning, functools.partial(render_locally, devices=devices, loading=settings.loading())
+
+    @functools.cache
+    def find_spec(model: str | None) -> "ModelSpec":
+        return find_model(model or settings.model or default_model(devices[0] != "cpu"), settings)
+
+    def render(items: list["Item"], folder: "Folder", bars: "Bars") -> None:
+        LocalBatch(items, folder, bars, devices, settings.loading()).run()
+
+    precision = settings.dtype or ""
+    if settings.fp8:
+        precision += " fp8"
+    precision += "".join(settings.file_stamps())
+    return planner(find_spec, lora_dir=settings.lora_dir, engine=precision), render
 
 
 def _on_server(url: str, flags: dict[str, Any], planner: Callable[..., "Planner"]) -> tuple["Planner", Render]:
-    from mutoscope.batch.remote import Remote, served_models
+    from mutoscope.batch.remote import RemoteBatch, served_models
     from mutoscope.client import Client
     from mutoscope.models.resolve import pick_served
 
     if flags:
-        raise RequestError(f"--{next(iter(flags)).replace('_', '-')} has no effect with --server, which has its own")
+        flag = next(iter(flags)).replace("_", "-")
+        raise RequestError(f"--{flag} has no effect with --server, which has its own")
     client = Client(url, retry_seconds=3)
-    find = functools.partial(pick_served, served_models(client))
+    find_spec = functools.partial(pick_served, served_models(client))
     client._retry_seconds = 0  # the batch has other things to do while the queue is full
-    return planner(find, remote=True), lambda items, folder, bars: Remote(items, folder, bars, client).run()
+
+    def render(items: list["Item"], folder: "Folder", bars: "Bars") -> None:
+        RemoteBatch(items, folder, bars, client).run()
+
+    return planner(find_spec, remote=True), render
 
 
 def _plan(file: Path, planner: "Planner") -> list["Item"]:
@@ -91,7 +108,8 @@ def _plan(file: Path, planner: "Planner") -> list["Item"]:
             data = source.read(MAX_BYTES + 1)
         return planner.plan(read_rows(data, file.suffix))
     except (OSError, RequestError) as error:
-        raise RequestError(f"{'standard input' if piped else file}: {getattr(error, 'strerror', error)}") from None
+        name = "standard input" if piped else file
+        raise RequestError(f"{name}: {getattr(error, 'strerror', error)}") from None
 
 
 def _run(items: list["Item"], output: Path, render: Render) -> None:
@@ -113,7 +131,10 @@ def _run(items: list["Item"], output: Path, render: Render) -> None:
             folder.close()
             _summarise(folder, len(items), len(missing))
     print(output / "index.html")
-    raise typer.Exit(130 if interrupted else 1 if folder.failures else 0)
+    if interrupted:
+        raise typer.Exit(130)
+    if folder.failures:
+        raise typer.Exit(1)
 
 
 def _summarise(folder: "Folder", planned: int, missing: int) -> None:
@@ -121,5 +142,9 @@ def _summarise(folder: "Folder", planned: int, missing: int) -> None:
     for item, message in folder.failures:
         log.error("failed: %s (%s): %s", item.where, item.output, message)
     left = missing - folder.rendered - failed
-    rest = f", {left} left" * (left > 0) + ". Run the same command again to go on" * (left + failed > 0)
-    log.info("%d rendered, %d already done, %d failed%s.", folder.rendered, planned - missing, failed, rest)
+    summary = f"{folder.rendered} rendered, {planned - missing} already done, {failed} failed"
+    if left:
+        summary += f", {left} left"
+    if left or failed:
+        summary += ". Run the same command again to go on"
+    log.info("%s.", summary)

@@ -58,7 +58,7 @@ def _run(flags: dict[str, Any], http: bool, workers: bool) -> None:
     if workers:
         devices = parse_devices(settings.devices)
         settings.model = settings.model or default_model(devices[0] != "cpu")
-    spec = find_model(settings.model) if settings.model else None
+    spec = find_model(settings.model, settings) if settings.model else None
     with ExitStack() as stack:
         if http:
             from mutoscope.api.server import listen, serving

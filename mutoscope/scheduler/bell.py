@@ -5,6 +5,7 @@ import logging
 import queue
 import re
 import threading
+from typing import Any
 
 from celery import Celery
 from celery.worker.consumer import Consumer
@@ -15,7 +16,10 @@ from mutoscope.settings import Settings
 
 log = logging.getLogger(__name__)
 WAKE = "mutoscope.wake"
-_ENOUGH = 16  # so many unanswered wake-ups mean that every worker is busy, and each looks for more when done
+_REDIS_SCHEMES = ("redis://", "rediss://", "sentinel://")
+_AMQP_SCHEMES = ("amqp://", "amqps://", "pyamqp://")
+# So many unanswered wake-ups mean that every worker is busy, and each looks for more when done.
+_MAX_UNANSWERED = 16
 # A worker holds its wake-up until the queue is empty, and RabbitMQ would cut it off after 30 minutes.
 # From 4.3 it also refuses the prefetch mode that Celery uses for any other type of queue.
 _RABBITMQ = {"x-consumer-timeout": 365 * 86_400_000, "x-queue-type": "quorum"}
@@ -47,27 +51,30 @@ def celery_app(settings: Settings) -> Celery:
         broker_connection_retry_on_startup=True,
         worker_cancel_long_running_tasks_on_connection_loss=False,
     )
-    if settings.broker_url:
-        if not settings.broker_url.startswith(
-            ("redis://", "rediss://", "sentinel://", "amqp://", "amqps://", "pyamqp://")
-        ):
-            raise RequestError("the broker URL must start with redis:// or amqp://")
-        redis = settings.broker_url.startswith(("redis", "sentinel"))
-        # Without remote control, a failed ack leaves a Redis worker alive and deaf.
-        app.conf.update(
-            broker_url=settings.broker_url, worker_disable_prefetch=redis, worker_enable_remote_control=redis
-        )
-        if redis:
-            app.conf.broker_transport_options = {"socket_connect_timeout": 5, "socket_keepalive": True}
-    else:
-        folder = str(settings.data_dir.absolute() / "broker")
-        app.conf.update(
-            broker_transport="mutoscope.scheduler.transport:Transport",
-            broker_host="localhost",  # unused, but kombu warns without one
-            broker_transport_options={"data_folder_in": folder, "data_folder_out": folder},
-            worker_enable_remote_control=False,
-        )
+    app.conf.update(_broker_options(settings))
     return app
+
+
+def _broker_options(settings: Settings) -> dict[str, Any]:
+    url = settings.broker_url
+    if not url:
+        folder = str(settings.data_dir.absolute() / "broker")
+        return {
+            "broker_transport": "mutoscope.scheduler.transport:Transport",
+            "broker_host": "localhost",  # unused, but kombu warns without one
+            "broker_transport_options": {"data_folder_in": folder, "data_folder_out": folder},
+            "worker_enable_remote_control": False,
+        }
+    if url.startswith(_REDIS_SCHEMES):
+        return {
+            "broker_url": url,
+            "broker_transport_options": {"socket_connect_timeout": 5, "socket_keepalive": True},
+            "worker_disable_prefetch": True,
+            "worker_enable_remote_control": True,  # without it, a failed ack leaves a worker alive and deaf
+        }
+    if url.startswith(_AMQP_SCHEMES):
+        return {"broker_url": url, "worker_enable_remote_control": False}
+    raise RequestError("the broker URL must start with redis:// or amqp://")
 
 
 class Bell:
@@ -101,7 +108,7 @@ class Bell:
                 connection.ensure_connection(max_retries=0)
                 bound = target(connection.default_channel)
                 bound.declare()
-                if bound.queue_declare().message_count < _ENOUGH:
+                if bound.queue_declare().message_count < _MAX_UNANSWERED:
                     self._app.send_task(WAKE, queue=target, connection=connection)
             except Exception:
                 connection.collect()

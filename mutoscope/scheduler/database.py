@@ -13,7 +13,12 @@ from mutoscope.errors import RequestError
 
 metadata = sa.MetaData()
 # Without these, a host that vanishes blocks a caller for a quarter of an hour.
-_PATIENCE = {"connect_timeout": 10, "tcp_user_timeout": 30_000, "keepalives_idle": 10, "keepalives_interval": 5}
+_POSTGRESQL_TIMEOUTS = {
+    "connect_timeout": 10,
+    "tcp_user_timeout": 30_000,
+    "keepalives_idle": 10,
+    "keepalives_interval": 5,
+}
 
 jobs = sa.Table(
     "jobs",
@@ -89,6 +94,7 @@ class Database:
 
     def __init__(self, url: str | Path) -> None:
         self.engine = _connect(url)
+        self.is_sqlite = self.engine.dialect.name == "sqlite"
 
     def rows(self, statement: sa.Executable, parameters: dict[str, Any] | None = None) -> list[Any]:
         with self.engine.connect() as connection:
@@ -101,14 +107,16 @@ class Database:
     def migrate(self) -> None:
         """Bring the schema up to date, in one transaction, one process at a time."""
         config = Config()
-        config.set_main_option("script_location", str(Path(__file__).with_name("migrations")).replace("%", "%%"))
+        scripts = str(Path(__file__).with_name("migrations"))
+        config.set_main_option("script_location", scripts.replace("%", "%%"))
         try:
             with self.engine.connect() as connection:
                 config.attributes["connection"] = connection
-                sqlite = self.engine.dialect.name == "sqlite"
-                if sqlite:
+                if self.is_sqlite:
                     connection.exec_driver_sql("PRAGMA journal_mode=WAL")
-                connection.exec_driver_sql("BEGIN IMMEDIATE" if sqlite else "BEGIN; SELECT pg_advisory_xact_lock(1895)")
+                    connection.exec_driver_sql("BEGIN IMMEDIATE")
+                else:
+                    connection.exec_driver_sql("BEGIN; SELECT pg_advisory_xact_lock(1895)")
                 command.upgrade(config, "head")
                 connection.exec_driver_sql("COMMIT")
         except CommandError as error:
@@ -124,7 +132,9 @@ def _connect(url: str | Path) -> sa.Engine:
             return sa.create_engine(parsed, isolation_level="AUTOCOMMIT", connect_args={"timeout": 30})
         if parsed.get_backend_name() in ("postgres", "postgresql"):
             parsed = parsed.set(drivername="postgresql+psycopg")
-            return sa.create_engine(parsed, isolation_level="AUTOCOMMIT", pool_pre_ping=True, connect_args=_PATIENCE)
+            return sa.create_engine(
+                parsed, isolation_level="AUTOCOMMIT", pool_pre_ping=True, connect_args=_POSTGRESQL_TIMEOUTS
+            )
     except ImportError:
         raise RequestError("PostgreSQL needs the `postgres` extra: pip install '.[postgres]'") from None
     except (sa.exc.ArgumentError, ValueError):

@@ -9,26 +9,30 @@ import sqlalchemy as sa
 
 from mutoscope.request import ResolvedRequest
 from mutoscope.scheduler.database import Database, Now, jobs
+from mutoscope.scheduler.records import Job, ModelQueue
 from mutoscope.scheduler.tallies import Tallies
 
 log = logging.getLogger(__name__)
-Job = Any  # a row of `jobs`
+Condition = sa.ColumnElement[bool]
+_ENDINGS = ("completed", "failed", "cancelled")
 _RUNNING = jobs.c.status == "in_progress"
 _QUEUED = jobs.c.status == "queued"
-_ENDED = jobs.c.status.in_(["completed", "failed", "cancelled"])
+_ENDED = jobs.c.status.in_(_ENDINGS)
 _DELETED = jobs.c.status == "deleted"  # hidden, and kept only until its files are surely gone
+_SWEPT_AT_ONCE = 200
 
 
-def _queued(*conditions: Any) -> Any:
-    return (
-        sa.select(sa.func.count()).where(_QUEUED, jobs.c.model == sa.bindparam("model"), *conditions).scalar_subquery()
-    )
+def _count_queued(*conditions: Condition) -> sa.ScalarSelect[int]:
+    same_model = jobs.c.model == sa.bindparam("model")
+    return sa.select(sa.func.count()).where(_QUEUED, same_model, *conditions).scalar_subquery()
 
 
 # Plain ranges of one index, which both databases count far faster than a comparison of pairs.
 _RANK = sa.bindparam("rank", type_=sa.Integer)
-_AHEAD = sa.select(_queued(jobs.c.rank < _RANK) + _queued(jobs.c.rank == _RANK, jobs.c.seq < sa.bindparam("seq")))
-_DEPTH = sa.select(_queued(jobs.c.rank <= _RANK), _queued(jobs.c.rank > _RANK))
+_MORE_URGENT = _count_queued(jobs.c.rank < _RANK)
+_AS_URGENT_AND_OLDER = _count_queued(jobs.c.rank == _RANK, jobs.c.seq < sa.bindparam("seq"))
+_AHEAD = sa.select(_MORE_URGENT + _AS_URGENT_AND_OLDER)
+_DEPTH = sa.select(_count_queued(jobs.c.rank <= _RANK), _count_queued(jobs.c.rank > _RANK))
 
 
 def new_id() -> str:
@@ -41,30 +45,42 @@ def describe_output(size: tuple[int, int], frames: int, seconds: float) -> dict[
 
 class Jobs:
     def __init__(self, database: Database, lease: float, max_attempts: int) -> None:
-        self._db, self._lease, self._max_attempts = database, lease, max_attempts
         self.tallies = Tallies(database)
+        self._db = database
+        self._lease = lease
+        self._max_attempts = max_attempts
 
     def add(self, job_id: str, request: ResolvedRequest, **columns: Any) -> Job:
-        output = describe_output((request.width, request.height), request.num_frames, request.seconds)
-        values = {"model": request.model, "request": request._settings(), "rank": -request.priority, "output": output}
-        insert = jobs.insert().values(id=job_id, status="queued", created_at=Now(), **values | columns)
-        return self._db.row(insert.returning(jobs))
+        values = {
+            "model": request.model,
+            "request": request._settings(),
+            "rank": -request.priority,
+            "output": describe_output((request.width, request.height), request.num_frames, request.seconds),
+            **columns,
+        }
+        insert = jobs.insert().values(id=job_id, status="queued", created_at=Now(), **values)
+        return self._all(insert.returning(jobs))[0]
 
     def get(self, job_id: str, deleted_too: bool = False) -> Job | None:
         if not re.fullmatch("video_[0-9a-f]{24}", job_id):
             return None
-        job = self._db.row(jobs.select().where(jobs.c.id == job_id))
-        return job if job and (deleted_too or job.status != "deleted") else None
+        job = self._first(jobs.select().where(jobs.c.id == job_id))
+        if job and job.status == "deleted" and not deleted_too:
+            return None
+        return job
 
     def by_key(self, idempotency_key: str) -> Job | None:
-        return self._db.row(jobs.select().where(jobs.c.idempotency_key == idempotency_key))
+        return self._first(jobs.select().where(jobs.c.idempotency_key == idempotency_key))
 
     def page(self, after: Job | None, limit: int, ascending: bool, status: str | None = None) -> list[Job]:
-        query = jobs.select().where(jobs.c.status == status if status else ~_DELETED)
-        query = query.order_by(jobs.c.seq if ascending else jobs.c.seq.desc()).limit(limit)
-        if after:
-            query = query.where(jobs.c.seq > after.seq if ascending else jobs.c.seq < after.seq)
-        return self._db.rows(query)
+        shown = jobs.c.status == status if status else ~_DELETED
+        order = jobs.c.seq.asc() if ascending else jobs.c.seq.desc()
+        query = jobs.select().where(shown).order_by(order).limit(limit)
+        if after and ascending:
+            query = query.where(jobs.c.seq > after.seq)
+        elif after:
+            query = query.where(jobs.c.seq < after.seq)
+        return self._all(query)
 
     def position(self, job: Job) -> int:
         """1 for the job that is next."""
@@ -74,17 +90,18 @@ class Jobs:
         """How many queued jobs a new one would stand behind, and how many it would pass."""
         return tuple(self._db.row(_DEPTH, {"model": model, "rank": -priority}))
 
-    def queues(self) -> list[Any]:
-        """For each model: its name, how many jobs wait, and the oldest one's age."""
-        query = sa.select(jobs.c.model, sa.func.count(), Now() - sa.func.min(jobs.c.created_at))
-        return self._db.rows(query.where(_QUEUED).group_by(jobs.c.model))
+    def queues(self) -> list[ModelQueue]:
+        oldest = Now() - sa.func.min(jobs.c.created_at)
+        query = sa.select(jobs.c.model, sa.func.count(), oldest).where(_QUEUED).group_by(jobs.c.model)
+        return [ModelQueue(*row) for row in self._db.rows(query)]
 
     def recent(self, model: str) -> list[Job]:
+        """The last jobs that were completed, streams aside."""
         query = jobs.select().where(jobs.c.status == "completed", jobs.c.model == model, jobs.c.stream.is_(None))
-        return self._db.rows(query.order_by(jobs.c.completed_at.desc()).limit(20))
+        return self._all(query.order_by(jobs.c.completed_at.desc()).limit(20))
 
     def waiting(self, model: str) -> bool:
-        return self._db.row(sa.select(jobs.c.seq).where(_QUEUED, jobs.c.model == model).limit(1)) is not None
+        return self._exists(_QUEUED & (jobs.c.model == model))
 
     def claim(self, model: str, worker_id: str) -> Job | None:
         queue = jobs.alias()
@@ -130,17 +147,21 @@ class Jobs:
 
     def expire(self, retention: float) -> list[Job]:
         """Delete some of the jobs that ended so long ago, and return them."""
-        old = self._db.rows(sa.select(jobs.c.seq).where(_ENDED, jobs.c.completed_at < Now() - retention).limit(200))
-        return self._hide(jobs.c.seq.in_([row.seq for row in old])) if old else []
+        query = sa.select(jobs.c.seq).where(_ENDED, jobs.c.completed_at < Now() - retention)
+        old = [row.seq for row in self._db.rows(query.limit(_SWEPT_AT_ONCE))]
+        if not old:
+            return []
+        return self._hide(jobs.c.seq.in_(old))
 
     def deleted(self) -> list[Job]:
         """Those deleted so long ago that no worker still writes their files."""
-        return self._db.rows(jobs.select().where(_DELETED, jobs.c.completed_at < Now() - self._lease).limit(200))
+        query = jobs.select().where(_DELETED, jobs.c.completed_at < Now() - self._lease)
+        return self._all(query.limit(_SWEPT_AT_ONCE))
 
     def forget(self, job: Job) -> None:
         self._db.rows(jobs.delete().where(jobs.c.seq == job.seq, _DELETED))
 
-    def _hide(self, which: Any) -> list[Job]:
+    def _hide(self, which: Condition) -> list[Job]:
         blank = dict.fromkeys(["report", "error", "origin", "stream", "idempotency_key"])
         return self._update(which & _ENDED, **_ending("deleted"), request={}, **blank)
 
@@ -154,7 +175,7 @@ class Jobs:
 
     def recover_expired(self) -> None:
         expired = jobs.c.lease_until < Now()
-        if self._db.row(sa.select(jobs.c.seq).where(_RUNNING, expired).limit(1)):
+        if self._exists(_RUNNING & expired):  # a read first, since a write would lock SQLite
             self._retry(expired, "stopped answering")
 
     def stalled(self, seconds: float) -> set[str]:
@@ -162,27 +183,38 @@ class Jobs:
         query = sa.select(jobs.c.worker_id).where(_RUNNING, jobs.c.stepped_at < Now() - seconds)
         return {row.worker_id for row in self._db.rows(query)}
 
-    def _retry(self, which: Any, cause: str) -> None:
+    def _retry(self, which: Condition, cause: str) -> None:
         spent = jobs.c.attempts >= self._max_attempts
         message = f"gave up after {self._max_attempts} attempts: the last worker {cause}"
         self._update(_RUNNING & which & spent, **_failure("worker_lost", message))
         self._requeue(which & ~spent, cause)
 
-    def _requeue(self, which: Any, cause: str, **values: Any) -> None:
+    def _requeue(self, which: Condition, cause: str, **values: Any) -> None:
         live = jobs.c.stream.is_not(None)  # a stream cannot begin again
         self._update(_RUNNING & which & live, **_failure("worker_lost", f"the stream's worker {cause}"))
         self._update(_RUNNING & which & ~live, status="queued", stage=None, progress=0, worker_id=None, **values)
 
     def _fenced(self, job: Job, **values: Any) -> bool:
-        return bool(self._update(_RUNNING & (jobs.c.seq == job.seq) & (jobs.c.token == job.token), **values))
+        still_claimed = _RUNNING & (jobs.c.seq == job.seq) & (jobs.c.token == job.token)
+        return bool(self._update(still_claimed, **values))
 
-    def _update(self, which: Any, **values: Any) -> list[Job]:
-        changed = self._db.rows(jobs.update().where(which).values(**values).returning(jobs))
+    def _update(self, which: Condition, **values: Any) -> list[Job]:
+        changed = self._all(jobs.update().where(which).values(**values).returning(jobs))
         for job in changed:
-            if job.status in ("completed", "failed", "cancelled"):
-                log.info("%s %s%s", job.id, job.status, f": {job.error['message']}" if job.error else "")
+            if job.status in _ENDINGS:
+                reason = f": {job.error['message']}" if job.error else ""
+                log.info("%s %s%s", job.id, job.status, reason)
                 self.tallies.ended(job)
         return changed
+
+    def _exists(self, which: Condition) -> bool:
+        return self._db.row(sa.select(jobs.c.seq).where(which).limit(1)) is not None
+
+    def _all(self, statement: sa.Executable) -> list[Job]:
+        return [Job(**row._asdict()) for row in self._db.rows(statement)]
+
+    def _first(self, statement: sa.Executable) -> Job | None:
+        return next(iter(self._all(statement)), None)
 
 
 def _ending(status: str) -> dict[str, Any]:

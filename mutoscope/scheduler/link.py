@@ -7,7 +7,8 @@ import json
 from typing import Any
 
 PATH = "/internal/streams"
-SECRET_HEADER, TOKEN_HEADER = "x-stream-secret", "x-claim-token"
+SECRET_HEADER = "x-stream-secret"
+TOKEN_HEADER = "x-claim-token"
 END = "end"
 WINDOW = 24  # frames that a worker may make beyond those that have gone to the viewer
 

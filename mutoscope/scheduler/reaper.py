@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Callable
 
+from mutoscope.models.hub import first_line
 from mutoscope.scheduler.backend import Backend
 
 log = logging.getLogger(__name__)
@@ -18,7 +19,7 @@ def every(seconds: float, chore: Callable[[], None]) -> None:
             try:
                 chore()
             except Exception as error:
-                log.warning("%s failed, and will be tried again: %s", chore.__name__, str(error).partition("\n")[0])
+                log.warning("%s failed, and will be tried again: %s", chore.__name__, first_line(error))
             time.sleep(seconds)
 
     threading.Thread(target=loop, name=chore.__name__, daemon=True).start()
@@ -27,14 +28,15 @@ def every(seconds: float, chore: Callable[[], None]) -> None:
 def start_reaper(backend: Backend) -> None:
     def reap() -> None:
         backend.jobs.recover_expired()
-        idle = {w.model for w in backend.workers.alive() if w.state == "ready" and w.video_id is None}
-        for model in idle:
+        ready = [worker for worker in backend.workers.alive() if worker.state == "ready"]
+        for model in {worker.model for worker in ready if worker.video_id is None}:
             if backend.jobs.waiting(model):
                 backend.bell.ring(model)
 
     def sweep() -> None:
         """A record goes only after its files, so that a crash between the two leaves nothing behind for good."""
-        if retention := backend.settings.retention_seconds:
+        retention = backend.settings.retention_seconds
+        if retention:
             for job in backend.jobs.expire(retention):
                 backend.storage.remove(job.id)
         for job in backend.jobs.deleted():

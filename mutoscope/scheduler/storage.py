@@ -8,16 +8,16 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
 from mutoscope.errors import RequestError
 from mutoscope.media.files import atomic, make_folder
+from mutoscope.scheduler.records import Job
 
 
-def attempt_key(job: Any, name: str = "") -> str:
+def attempt_key(job: Job, name: str = "") -> str:
     """Under the claim's token, so that a worker that lost its job cannot replace the result."""
     return f"{job.id}/{job.token}/{name}".rstrip("/")
 
@@ -68,8 +68,9 @@ class Storage:
     @contextmanager
     def as_file(self, key: str) -> Iterator[Path]:
         """Where it lies, or else a copy."""
-        if path := self.local_path(key):
-            path.stat()
+        path = self.local_path(key)
+        if path:
+            path.stat()  # raises if it is missing, as a copy would
             yield path
             return
         with tempfile.TemporaryDirectory() as folder:
@@ -89,7 +90,8 @@ class StoredClips:
     """A chain's finished clips. They belong to the job, so that the next attempt finds them."""
 
     def __init__(self, storage: Storage, job_id: str) -> None:
-        self._storage, self.key = storage, f"{job_id}/clips"
+        self.key = f"{job_id}/clips"
+        self._storage = storage
 
     def load(self, index: int) -> bytes | None:
         return self._storage.find(f"{self.key}/clip-{index + 1}.npz")

@@ -2,12 +2,14 @@
 
 import logging
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any
 
 from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.exc import SQLAlchemyError
 
 from mutoscope.scheduler.database import Database, tallies
+from mutoscope.scheduler.records import Job
 
 log = logging.getLogger(__name__)
 BUCKETS = (0.05, 0.25, 1.0, 5.0, 15.0, 60.0, 300.0, 900.0, 3600.0, float("inf"))  # seconds
@@ -17,19 +19,19 @@ _COLUMNS = ("metric", "model", "label", "part")
 class Tallies:
     def __init__(self, database: Database) -> None:
         self._db = database
-        insert = (sqlite if database.engine.dialect.name == "sqlite" else postgresql).insert(tallies)
+        dialect = sqlite if database.is_sqlite else postgresql
+        insert = dialect.insert(tallies)
         added = {"value": tallies.c.value + insert.excluded.value}
         self._add = insert.on_conflict_do_update(index_elements=_COLUMNS, set_=added)
 
-    def ended(self, job: Any) -> None:
-        counts: dict[tuple[str, str, str], float] = defaultdict(float, {("ended", job.status, ""): 1})
+    def ended(self, job: Job) -> None:
+        counts: dict[tuple[str, str, str], float] = defaultdict(float)  # by metric, label and part
+        counts["ended", job.status, ""] += 1
         if job.error:
             counts["failures", job.error["code"], ""] += 1
-        times = [("stage", stage, seconds) for stage, seconds in (job.report or {}).get("timings", {}).items()]
-        if job.started_at:
-            times.append(("wait", "", job.started_at - job.created_at))
-        for metric, label, seconds in times:
-            counts[metric, label, str(next(bound for bound in BUCKETS if seconds <= bound))] += 1
+        for metric, label, seconds in _durations(job):
+            bucket = next(bound for bound in BUCKETS if seconds <= bound)
+            counts[metric, label, str(bucket)] += 1
             counts[metric, label, "sum"] += seconds
         # In one order, or two workers could deadlock.
         rows = [(metric, job.model, label, part, value) for (metric, label, part), value in sorted(counts.items())]
@@ -40,3 +42,12 @@ class Tallies:
 
     def read(self) -> list[Any]:
         return self._db.rows(tallies.select())
+
+
+def _durations(job: Job) -> Iterator[tuple[str, str, float]]:
+    """For the histograms: a metric, a label and seconds."""
+    if job.report:
+        for stage, seconds in job.report.get("timings", {}).items():
+            yield "stage", stage, seconds
+    if job.started_at:
+        yield "wait", "", job.started_at - job.created_at

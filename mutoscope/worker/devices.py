@@ -9,7 +9,49 @@ import sys
 from mutoscope.errors import RequestError
 
 # Left alone, glibc hands freed tensors back to the kernel, and each step pays for their page faults again.
-_KEEP_PAGES = {"MALLOC_TRIM_THRESHOLD_": 2**28, "MALLOC_MMAP_THRESHOLD_": 2**25, "MALLOC_TOP_PAD_": 2**24}
+_KEEP_PAGES = {
+    "MALLOC_TRIM_THRESHOLD_": 2**28,
+    "MALLOC_MMAP_THRESHOLD_": 2**25,
+    "MALLOC_TOP_PAD_": 2**24,
+}
+
+
+def parse_devices(text: str | None) -> list[str]:
+    """Every GPU by default, or the CPU if there is none."""
+    if text is None:
+        return [f"cuda:{index}" for index in range(_gpu_count())] or ["cpu"]
+    names = text.replace(" ", "").lower().split(",")
+    devices = ["cuda:0" if name == "cuda" else name for name in names]
+    if not all(re.fullmatch("cpu|cuda:[0-9]+", device) for device in devices):
+        raise RequestError(f"must be a list such as cuda:0,cuda:1 or cpu,cpu, not {text!r}", "devices")
+    indices = [_gpu_index(device) for device in devices if device != "cpu"]
+    if indices:
+        count = _gpu_count()
+        if max(indices) >= count:
+            raise RequestError(f"there is no cuda:{max(indices)}: torch sees {count} GPUs", "devices")
+    return devices
+
+
+def device_environment(device: str, devices: list[str]) -> dict[str, str]:
+    """The variables that show a process only its own GPU, or its share of the cores."""
+    if device != "cpu":
+        return {"CUDA_VISIBLE_DEVICES": _visible_name(_gpu_index(device))}
+    environment = {name: str(size) for name, size in _KEEP_PAGES.items() if name not in os.environ}
+    environment["CUDA_VISIBLE_DEVICES"] = ""
+    sharers = devices.count("cpu")
+    if sharers > 1 and "OMP_NUM_THREADS" not in os.environ:
+        environment["OMP_NUM_THREADS"] = str(max(1, _core_count() // sharers))
+    return environment
+
+
+def _gpu_index(device: str) -> int:
+    return int(device.removeprefix("cuda:"))
+
+
+def _visible_name(index: int) -> str:
+    """The driver's name for the GPU that this process knows by `index`."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return visible.split(",")[index] if visible else str(index)
 
 
 def _gpu_count() -> int:
@@ -19,30 +61,11 @@ def _gpu_count() -> int:
         return 0
     # A driver is not enough: this torch may be a CPU build.
     probe = "import torch; print(torch.cuda.device_count())"
-    return int(subprocess.run([sys.executable, "-c", probe], capture_output=True, check=True).stdout.split()[-1])
+    result = subprocess.run([sys.executable, "-c", probe], capture_output=True, check=True)
+    return int(result.stdout.split()[-1])
 
 
-def parse_devices(text: str | None) -> list[str]:
-    """Every GPU by default, or the CPU if there is none."""
-    if text is None:
-        return [f"cuda:{index}" for index in range(_gpu_count())] or ["cpu"]
-    devices = ["cuda:0" if name == "cuda" else name for name in text.replace(" ", "").lower().split(",")]
-    if not all(re.fullmatch("cpu|cuda:[0-9]+", device) for device in devices):
-        raise RequestError(f"must be a list such as cuda:0,cuda:1 or cpu,cpu, not {text!r}", "devices")
-    wanted = [int(device[5:]) for device in devices if device != "cpu"]
-    if wanted and max(wanted) >= (count := _gpu_count()):
-        raise RequestError(f"there is no cuda:{max(wanted)}: torch sees {count} GPUs", "devices")
-    return devices
-
-
-def device_environment(device: str, devices: list[str]) -> dict[str, str]:
-    """The variables that show a process only its own GPU, or its share of the cores."""
-    if device != "cpu":
-        index, visible = int(device[5:]), os.environ.get("CUDA_VISIBLE_DEVICES")
-        return {"CUDA_VISIBLE_DEVICES": visible.split(",")[index] if visible else str(index)}
-    environment = {"CUDA_VISIBLE_DEVICES": ""}
-    environment |= {name: str(size) for name, size in _KEEP_PAGES.items() if name not in os.environ}
-    if devices.count("cpu") > 1 and "OMP_NUM_THREADS" not in os.environ:
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        environment["OMP_NUM_THREADS"] = str(max(1, cores // devices.count("cpu")))
-    return environment
+def _core_count() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1

@@ -1,9 +1,5 @@
-"""A worker process: load the model once, then answer Celery's wake-ups. The supervisor starts it.
+"""A worker process: load the model once, then answer Celery's wake-ups. The supervisor starts it."""
 
-It reads one line of JSON, its orders, from standard input. When that pipe closes, the supervisor is gone.
-"""
-
-import json
 import logging
 import os
 import sys
@@ -11,67 +7,57 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from mutoscope.errors import ModelError, RenderError, RequestError
 from mutoscope.logs import start_logging
 from mutoscope.models.lookup import find_model
 from mutoscope.scheduler.backend import Backend
 from mutoscope.scheduler.bell import WAKE, queue_for
-from mutoscope.scheduler.jobs import Job
 from mutoscope.scheduler.reaper import every
-from mutoscope.scheduler.workers import State
+from mutoscope.scheduler.records import Job, WorkerState
 from mutoscope.settings import Settings
+from mutoscope.worker.pool import Parent, ruins_the_process
 
 if TYPE_CHECKING:
     from mutoscope.engine import Engine
     from mutoscope.worker.health import Health
 
 log = logging.getLogger("mutoscope.worker")
-CANNOT_START = 3  # the exit status that tells the supervisor not to try again
+CANNOT_START = 3  # the exit status that tells the supervisor that the reason is in the log
+_NOT_THE_WORKERS_FAULT = ("invalid_request", "viewer_lost")
 
 
 class Worker:
-    def __init__(self, backend: Backend, worker_id: str, scratch: Path) -> None:
-        self._backend, self._id, self._scratch = backend, worker_id, scratch
-        self._state: State = "loading"
+    # Set by `_load`. torch is imported only there, so that the worker shows as loading meanwhile.
+    _engine: "Engine"
+    _health: "Health"
+
+    def __init__(self, backend: Backend, parent: Parent, worker_id: str, scratch: Path) -> None:
+        self._backend = backend
+        self._parent = parent
+        self._id = worker_id
+        self._scratch = scratch
+        self._state: WorkerState = "loading"
         self._job: Job | None = None
         self._claiming = threading.Lock()
+        # One thread makes every torch call. A second would start a second OpenMP team, and both would slow down.
+        self._torch_thread = ThreadPoolExecutor(1)
 
     def run(self, device: str) -> None:
-        backend, settings = self._backend, self._backend.settings
-        spec = find_model(str(settings.model))
+        backend = self._backend
+        spec = find_model(str(backend.settings.model), backend.settings)
         backend.workers.add(self._id, os.getpid(), device, spec)
-        threading.Thread(target=self._die_with_supervisor, daemon=True).start()
-        every(settings.beat_seconds, self.heartbeat)
+        self._parent.last_words = self._leave
+        every(backend.settings.beat_seconds, self.heartbeat)
 
-        from mutoscope.engine import Engine
-        from mutoscope.worker.health import Health
+        self._torch_thread.submit(self._load, device).result()
+        if spec.causal:  # a warm-up, for the first viewer's first frame
+            self._torch_thread.submit(self._health.works).result()
+        consumer = self._consumer(spec.name)
 
-        # One thread makes every torch call. A second would start a second OpenMP team, and both would slow down.
-        renderer = ThreadPoolExecutor(1)
-        # Only this worker's GPU is visible, so it is always the first.
-        engine = renderer.submit(
-            Engine.load, settings.model, device=device.partition(":")[0], **settings.loading()
-        ).result()
-        health = Health(engine, backend.storage, self._scratch)
-        if spec.causal:
-            renderer.submit(health.works).result()  # as a warm-up, for the first viewer's first frame
-
-        @backend.celery.task(name=WAKE)
-        def wake() -> None:
-            renderer.submit(self._drain, engine, health).result()
-
-        consumer = backend.celery.WorkController(
-            hostname=self._id,
-            queues=[queue_for(backend.celery, spec.name).name],
-            pool_cls="threads",
-            concurrency=1,
-            without_mingle=True,
-            without_gossip=True,
-            without_heartbeat=True,
-        )
         self._state = "ready"
+        self._parent.answer(ready=True)
         self.heartbeat()
         log.info("%s is ready on %s", spec.name, device)
         backend.bell.ring(spec.name)
@@ -79,74 +65,105 @@ class Worker:
 
     def heartbeat(self) -> None:
         self._backend.workers.beat(self._id, self._state)
-        if job := self._job:
+        job = self._job
+        if job:
             self._backend.jobs.renew(job)
 
-    def _drain(self, engine: "Engine", health: "Health") -> None:
-        from mutoscope.worker.attempt import Attempt
+    def _load(self, device: str) -> None:
+        from mutoscope.engine import Engine
+        from mutoscope.worker.health import Health
 
-        while True:
-            with self._claiming:
-                self._job = job = self._backend.jobs.claim(engine.model, self._id)
-            if job is None:
-                return
+        settings = self._backend.settings
+        kind = device.partition(":")[0]  # only this worker's GPU is visible, so it is always the first
+        self._engine = Engine.load(settings.model, device=kind, **settings.loading())
+        self._health = Health(self._engine, self._backend.storage, self._scratch)
+
+    def _consumer(self, model: str) -> Any:
+        celery = self._backend.celery
+
+        @celery.task(name=WAKE)
+        def wake() -> None:
+            self._torch_thread.submit(self._work_off_queue).result()
+
+        return celery.WorkController(
+            hostname=self._id,
+            queues=[queue_for(celery, model).name],
+            pool_cls="threads",
+            concurrency=1,
+            without_mingle=True,
+            without_gossip=True,
+            without_heartbeat=True,
+        )
+
+    def _work_off_queue(self) -> None:
+        while job := self._claim():
             try:
-                attempt = Attempt(self._backend, engine, job, self._scratch)
-                failure = attempt.run()
-                resting = failure is not None and self._failed(job, *failure, health)
-                health.failures *= failure is not None
-                attempt.tidy()
+                self._attempt(job)
             finally:
                 self._job = None  # if its end could not be written, the lease runs out and it is tried again
-            if resting:
-                self._rest(engine.model, health)
+            if self._state == "failing":
+                self._rest()
 
-    def _failed(self, job: Job, code: str, message: str, health: "Health") -> bool:
-        """Record a failure, and say whether this worker is to blame."""
-        from mutoscope.worker.health import NOT_ITS_FAULT
+    def _claim(self) -> Job | None:
+        with self._claiming:
+            self._job = self._backend.jobs.claim(self._engine.model, self._id)
+            return self._job
 
-        if "CUDA error" in message:  # the context is ruined; the supervisor starts afresh and requeues the job
+    def _attempt(self, job: Job) -> None:
+        from mutoscope.worker.attempt import Attempt
+
+        attempt = Attempt(self._backend, self._engine, job, self._scratch)
+        failure = attempt.run()
+        if failure is None:
+            self._health.failures = 0
+        else:
+            self._record_failure(job, *failure)
+        attempt.tidy()
+
+    def _record_failure(self, job: Job, code: str, message: str) -> None:
+        """If this worker is to blame it becomes `failing`, and another, if there is one, gets the job."""
+        if ruins_the_process(message):
             log.error("%s: %s", job.id, message)
-            os._exit(1)
-        peers = [w for w in self._backend.workers.alive() if w.model == job.model and w.id != self._id]
-        alone = all(peer.state == "failing" for peer in peers)
-        resting = code not in NOT_ITS_FAULT and health.should_rest(alone)
-        if resting:
+            os._exit(1)  # the supervisor requeues the job and starts afresh
+        alone = self._is_alone(job.model)
+        if code not in _NOT_THE_WORKERS_FAULT and self._health.should_rest(alone):
             self._state = "failing"
             self.heartbeat()
-        if resting and not alone:
-            self._backend.jobs.recover(self._id, f"failed: {message}")
-        else:
-            self._backend.jobs.fail(job, code, message)
-        return resting
+            if not alone:
+                self._backend.jobs.recover(self._id, f"failed: {message}")
+                return
+        self._backend.jobs.fail(job, code, message)
 
-    def _rest(self, model: str, health: "Health") -> None:
+    def _is_alone(self, model: str) -> bool:
+        """Whether no other worker could take this model's jobs."""
+        peers = [peer for peer in self._backend.workers.alive() if peer.id != self._id]
+        return all(peer.model != model or peer.state == "failing" for peer in peers)
+
+    def _rest(self) -> None:
         """Inside the Celery task, so that no wake-up comes here meanwhile."""
         seconds = self._backend.settings.cool_off_seconds
         log.error("This worker takes no more jobs until it passes its check, which it tries every %g s.", seconds)
-        self._backend.bell.ring(model)
+        self._backend.bell.ring(self._engine.model)
         time.sleep(seconds)
-        while not health.works():
+        while not self._health.works():
             time.sleep(seconds)
         self._state = "ready"
         log.info("This worker passes its check, and takes jobs again.")
 
-    def _die_with_supervisor(self) -> None:
-        try:
-            while os.read(sys.stdin.fileno(), 1):
-                pass
-            self._claiming.acquire()
-            self._backend.workers.beat(self._id, "gone")
-            self._backend.jobs.hand_back(self._id)
-        finally:
-            os._exit(0)
+    def _leave(self) -> None:
+        """The supervisor is gone, so nobody else would give the job back."""
+        self._claiming.acquire()  # for good: a worker that is stopping must not claim
+        self._backend.workers.beat(self._id, "gone")
+        self._backend.jobs.hand_back(self._id)
 
 
 def main() -> None:
     start_logging(server=True)
-    orders = json.loads(sys.stdin.readline())
+    parent = Parent()
+    order = parent.next_order()
     try:
-        Worker(Backend(Settings(**orders["settings"])), orders["id"], Path(orders["scratch"])).run(orders["device"])
+        backend = Backend(Settings(**order["settings"]))
+        Worker(backend, parent, order["id"], Path(order["scratch"])).run(order["device"])
     except (ModelError, RequestError, RenderError) as error:
         log.error("%s", error)
         sys.exit(CANNOT_START)

@@ -1,120 +1,174 @@
 """Keep one worker process running on each device."""
 
-import json
 import logging
-import os
 import secrets
 import shutil
 import signal
-import subprocess
-import sys
 import threading
 import time
-from contextlib import suppress
-from typing import IO, cast
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 from mutoscope.errors import ModelError
+from mutoscope.models.hub import first_line
 from mutoscope.scheduler.backend import Backend
-from mutoscope.worker.devices import device_environment
+from mutoscope.worker.pool import MAX_FAILED_STARTS, Answer, DevicePool, Exit, Slot
 from mutoscope.worker.process import CANNOT_START
 
 log = logging.getLogger(__name__)
-_MAX_FAILED_STARTS = 3
+_SCRATCH_KEPT_SECONDS = 600
 
 
-class _Child:
-    def __init__(self, backend: Backend, device: str, devices: list[str], failed_starts: int = 0) -> None:
-        self.id, self.device, self.failed_starts = f"worker_{secrets.token_hex(6)}", device, failed_starts
-        self.hung = False
-        self.scratch = backend.settings.data_dir.absolute() / "scratch" / self.id
-        self.scratch.mkdir(parents=True)
-        self.process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "mutoscope.worker.process"],
-            stdin=subprocess.PIPE,
-            stdout=sys.stderr,
-            env=os.environ | device_environment(device, devices),
-            process_group=0,  # Ctrl-C goes to the supervisor alone
-        )
-        self.pipe = cast(IO[bytes], self.process.stdin)
-        settings = backend.settings.model_dump(mode="json", exclude={"api_key"})
-        orders = {"id": self.id, "device": device, "scratch": str(self.scratch), "settings": settings}
-        with suppress(BrokenPipeError):
-            self.pipe.write(json.dumps(orders).encode() + b"\n")
-            self.pipe.flush()
+class SupervisedWorker:
+    """A slot's worker, through all its restarts. Each new process has a new id."""
+
+    def __init__(self, backend: Backend, slot: Slot) -> None:
+        self.id: str | None = None
+        self.has_loaded = False  # in any of its processes
+        self.given_up: str | None = None  # why it does not start
+        self._backend = backend
+        self._slot = slot
+        self._scratch = backend.settings.data_dir.absolute() / "scratch"
+        self._ready = False
+        self._hung = False
+        self._failed_starts = 0
+        self._start_at = 0.0
+        self._departed: list[tuple[str, str | None]] = []  # ids and causes that the database has yet to hear
+
+    def handle(self, event: Answer | Exit) -> None:
+        if isinstance(event, Exit):
+            self._exited(event)
+        elif event.message.get("ready"):
+            self._ready = True
+            self.has_loaded = True
+            self.given_up = None
+            self._failed_starts = 0
+
+    def start_if_due(self) -> None:
+        if self.id is not None or time.monotonic() < self._start_at:
+            return
+        worker_id = f"worker_{secrets.token_hex(6)}"
+        scratch = self._scratch / worker_id
+        try:
+            scratch.mkdir(parents=True)
+            self._slot.start()
+        except OSError as error:
+            shutil.rmtree(scratch, ignore_errors=True)
+            self._give_up(f"could not start: {error}")
+            return
+        self.id = worker_id
+        self._ready = False
+        self._hung = False
+        settings = self._backend.settings.model_dump(mode="json", exclude={"api_key"})
+        self._slot.send({"id": worker_id, "device": self._slot.device, "scratch": scratch, "settings": settings})
+
+    def kill_as_hung(self) -> None:
+        self._hung = True
+        self._slot.kill()
+
+    def stop(self, cause: str | None = None) -> None:
+        """With a `cause`, the worker is to blame, and its job loses an attempt."""
+        self._slot.stop()
+        if self.id is not None:
+            shutil.rmtree(self._scratch / self.id, ignore_errors=True)
+            self._departed.append((self.id, cause))
+            self.id = None
+
+    def release_jobs(self) -> None:
+        """A stopped process's job goes back at once: there is no need to wait for the lease."""
+        while self._departed:
+            worker_id, cause = self._departed[0]
+            if cause:
+                self._backend.jobs.recover(worker_id, cause)
+            else:
+                self._backend.jobs.hand_back(worker_id)
+            self._backend.workers.beat(worker_id, "gone")
+            self._departed.pop(0)
+
+    def _exited(self, event: Exit) -> None:
+        cause = "hung on one step" if self._hung else f"died ({event.describe()})"
+        self.stop(None if event.status == -signal.SIGTERM else cause)
+        if not self._ready:
+            self._failed_starts += 1
+        if event.status == CANNOT_START:
+            self._give_up("could not start, for the reason above")
+        elif self._failed_starts >= MAX_FAILED_STARTS:
+            self._give_up(f"{cause} while loading, {self._failed_starts} times. Out of memory?")
+        else:
+            log.warning("The worker on %s %s; starting another.", self._slot.device, cause)
+
+    def _give_up(self, reason: str) -> None:
+        """For now: a GPU that another program has filled may come free."""
+        self.given_up = f"the worker on {self._slot.device} {reason}"
+        self._start_at = time.monotonic() + self._backend.settings.cool_off_seconds
 
 
 class Supervisor:
     def __init__(self, backend: Backend, devices: list[str]) -> None:
-        self._backend, self._devices = backend, devices
-        self._children: list[_Child] = []
+        self._backend = backend
+        self._pool = DevicePool("mutoscope.worker.process", devices)
+        self._workers = {slot: SupervisedWorker(backend, slot) for slot in self._pool.slots}
+        self._next_check = 0.0
 
     def run(self, stop: threading.Event) -> None:
-        """Until `stop` is set, or the model turns out not to load."""
+        """Until `stop` is set, or the model turns out to load on no device."""
         self._sweep_scratch()
         try:
-            self._children += (_Child(self._backend, device, self._devices) for device in self._devices)
-            checked = time.monotonic()
-            while not stop.wait(0.1):
-                try:
-                    self._children = [self._keep_alive(child) for child in self._children]
-                    if time.monotonic() - checked > self._backend.settings.beat_seconds:
-                        checked = time.monotonic()
-                        self._kill_hung()
-                except ModelError:
-                    raise
-                except Exception as error:  # the database or the disk may come back
-                    log.warning("Cannot supervise for now: %s", str(error).partition("\n")[0])
-                    stop.wait(1)
+            with self._pool:
+                while not stop.is_set():
+                    self._step()
         finally:
-            for child in self._children:
-                child.process.kill()
-            for child in self._children:
-                self._bury(child, blame=None)
+            for worker in self._workers.values():
+                worker.stop()
+                with _tolerating_failure():  # the lease then gives the job back
+                    worker.release_jobs()
 
-    def _keep_alive(self, child: _Child) -> _Child:
-        status = child.process.poll()
-        if status is None:
-            return child
-        if status == CANNOT_START:
-            raise ModelError(f"the worker on {child.device} could not start, for the reason above")
-        cause = "hung on one step" if child.hung else f"died ({_describe(status)})"
-        started = self._backend.workers.state(child.id) in ("ready", "failing")
-        failed_starts = 0 if started else child.failed_starts + 1
-        self._bury(child, blame=None if status == -signal.SIGTERM else cause)
-        if failed_starts >= _MAX_FAILED_STARTS:
-            raise ModelError(
-                f"the worker on {child.device} {cause} while loading, {failed_starts} times. Out of memory?"
-            )
-        log.warning("The worker on %s %s; starting another.", child.device, cause)
-        return _Child(self._backend, child.device, self._devices, failed_starts)
+    def _step(self) -> None:
+        for worker in self._workers.values():
+            worker.start_if_due()
+        event = self._pool.next_event(timeout=0.1)
+        if event:
+            self._handle(event)
+        self._require_one_worker()
+        if isinstance(event, Exit) or time.monotonic() >= self._next_check:
+            with _tolerating_failure():
+                self._check_jobs()
+            self._next_check = time.monotonic() + self._backend.settings.beat_seconds
 
-    def _bury(self, child: _Child, blame: str | None) -> None:
-        """Its job goes back at once: there is no need to wait for the lease."""
-        child.process.wait()
-        with suppress(BrokenPipeError):
-            child.pipe.close()
-        shutil.rmtree(child.scratch, ignore_errors=True)
-        if blame:
-            self._backend.jobs.recover(child.id, blame)
-        else:
-            self._backend.jobs.hand_back(child.id)
-        self._backend.workers.beat(child.id, "gone")
+    def _handle(self, event: Answer | Exit) -> None:
+        worker = self._workers[event.slot]
+        worker.handle(event)
+        if isinstance(event, Exit) and worker.given_up:
+            self._require_one_worker()
+            seconds = self._backend.settings.cool_off_seconds
+            log.error("Trying again in %g s: %s", seconds, worker.given_up)
 
-    def _kill_hung(self) -> None:
+    def _require_one_worker(self) -> None:
+        workers = list(self._workers.values())
+        if all(worker.given_up and not worker.has_loaded for worker in workers):
+            raise ModelError(workers[0].given_up)
+
+    def _check_jobs(self) -> None:
+        for worker in self._workers.values():
+            worker.release_jobs()
         stalled = self._backend.jobs.stalled(self._backend.settings.step_timeout_seconds)
-        for child in self._children:
-            if child.id in stalled:
-                child.hung = True
-                child.process.kill()
+        for worker in self._workers.values():
+            if worker.id in stalled:
+                worker.kill_as_hung()
 
     def _sweep_scratch(self) -> None:
         """Remove what workers left when their supervisor was killed with them."""
         alive = {worker.id for worker in self._backend.workers.alive()}
+        oldest_kept = time.time() - _SCRATCH_KEPT_SECONDS
         for folder in self._backend.settings.data_dir.glob("scratch/worker_*"):
             with suppress(OSError):
-                if folder.name not in alive and folder.stat().st_mtime < time.time() - 600:
+                if folder.name not in alive and folder.stat().st_mtime < oldest_kept:
                     shutil.rmtree(folder)
 
 
-def _describe(status: int) -> str:
-    return signal.Signals(-status).name if status < 0 else f"exit status {status}"
+@contextmanager
+def _tolerating_failure() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # the database may come back
+        log.warning("Cannot supervise for now: %s", first_line(error))

@@ -83,6 +83,15 @@ def test_failures_moves_and_strangers(tmp_path):
         assert run.returncode == 2 and stranger in run.stderr and (out / stranger).read_text() == "mine"
 
 
+def test_a_cuda_error_costs_one_video_and_a_device_that_cannot_load_costs_none(tmp_path):
+    (tmp_path / "load-fails-1").touch()
+    run = batch(tmp_path, ["fault: cuda", *"abc"], "--devices", "cpu,cpu")
+    assert "3 rendered, 0 already done, 1 failed" in run.stderr and "to the other devices" in run.stderr
+    failed, *rest = manifest(tmp_path / "out")
+    assert "CUDA error" in failed["error"]["message"]
+    assert [len(read_video(tmp_path / "out" / record["output"])[0]) for record in rest] == [5, 5, 5]
+
+
 def test_on_a_server_with_a_short_queue_through_its_restart_and_ctrl_c(tmp_path, demo):
     lines, out = [f"slow {n}" for n in range(9)], tmp_path / "out"
     with Server(tmp_path, "--devices", "cpu", env=FAULTS, max_queue=2, lease_seconds=2) as server:

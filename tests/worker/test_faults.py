@@ -99,6 +99,19 @@ def test_a_job_that_kills_its_worker_fails_and_the_queue_moves_on(pair):
     pair.finished(after)
 
 
+def test_after_a_cuda_error_a_new_process_renders_the_job_and_a_failed_restart_stays_in_its_slot(pair):
+    before = {worker["pid"] for worker in pair.ready(2).workers()}
+    (pair.folder / "load-fails-1").touch()
+    job = pair.submit(prompt="fault: cuda")
+    assert len(pair.frames(job)) == 5 and ends(pair, job) == 1
+    eventually(lambda: "could not start" in pair.log)
+    pair.finished(pair.submit())
+    (ruined,) = (int(path.name.split("-")[1]) for path in pair.folder.glob("ruined-*"))
+    after = {worker["pid"] for worker in pair.ready(2).workers()}
+    assert before - after == {ruined} and not psutil.pid_exists(ruined)
+    assert {child.pid for child in psutil.Process(pair.process.pid).children()} == after
+
+
 def test_killing_everything_loses_nothing(pair):
     jobs = [pair.submit(**SLOW), pair.submit(priority=-1)]
     pair.running(jobs[0])

@@ -1,11 +1,14 @@
 """Faults for real worker processes. A test puts this folder on their PYTHONPATH, and asks for one by the prompt."""
 
+import contextlib
+import glob
 import os
 import signal
 import sys
 import time
 
-if {"mutoscope.worker.process", "mutoscope.batch.renderer"} & set(sys.orig_argv):
+if {"mutoscope.worker.process", "mutoscope.batch.process"} & set(sys.orig_argv):
+    from mutoscope.errors import ModelError
     from mutoscope.pipeline.denoise import GuidedModel
 
     step = GuidedModel.__call__
@@ -16,6 +19,11 @@ if {"mutoscope.worker.process", "mutoscope.batch.renderer"} & set(sys.orig_argv)
             prompt.endswith("fault: raise") and not os.path.exists("mended")
         ):
             raise RuntimeError("an injected fault")
+        if prompt.startswith("fault: cuda") and not os.path.exists(prompt):  # once for each such prompt
+            open(prompt, "w").close()
+            open(f"ruined-{os.getpid()}", "w").close()
+        if os.path.exists(f"ruined-{os.getpid()}"):  # as on a GPU, every later call in this process fails too
+            raise RuntimeError("CUDA error: an illegal memory access was encountered")
         if prompt == "fault: die":
             os.kill(os.getpid(), signal.SIGKILL)
         if prompt == "fault: hang" and not os.path.exists("hung"):
@@ -26,3 +34,17 @@ if {"mutoscope.worker.process", "mutoscope.batch.renderer"} & set(sys.orig_argv)
         return step(self, *arguments)
 
     GuidedModel.__call__ = faulty
+
+    from mutoscope.engine import Engine
+
+    load = Engine.load
+
+    def faulty_load(*arguments, **options):
+        """Each file named `load-fails-*` fails one load."""
+        for ticket in glob.glob("load-fails-*"):
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(ticket)
+                raise ModelError("an injected fault in loading")
+        return load(*arguments, **options)
+
+    Engine.load = faulty_load

@@ -1,0 +1,105 @@
+"""A row's full settings, and the digest by which a finished video is known to be still right."""
+
+import hashlib
+import json
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from mutoscope.batch.cells import beside
+from mutoscope.batch.names import short_digest
+from mutoscope.errors import ModelError, RequestError
+from mutoscope.media.files import stamp
+from mutoscope.media.images import image_bytes
+from mutoscope.models.lora_folder import find_lora
+from mutoscope.models.resolve import resolve
+from mutoscope.models.spec import ModelSpec
+from mutoscope.request import VideoRequest
+
+_PER_VIDEO = {"prompt", "prompts", "seed"}  # resolving leaves these as they are, and the planner digests them
+_NOT_DIGESTED = {*_PER_VIDEO, "priority"}
+# The fields of the manifest's first version count with their resolved values. Any other counts only where it was
+# asked for, so that a new field never makes a finished batch render again. Never add to this list.
+_ALWAYS_DIGESTED = {
+    "attention",
+    "density",
+    "drift_correction",
+    "flow_shift",
+    "fps",
+    "guidance_scale",
+    "guidance_scale_2",
+    "height",
+    "model",
+    "negative_prompt",
+    "num_frames",
+    "num_inference_steps",
+    "sampler",
+    "seconds",
+    "size",
+    "step_cache",
+    "width",
+}
+
+
+class Resolved(NamedTuple):
+    settings: dict[str, Any]
+    digest: str  # of the settings, and of the files that they name
+
+
+class Resolver:
+    """Rows that differ only in prompts and seed are resolved once."""
+
+    def __init__(
+        self,
+        find_spec: Callable[[str | None], ModelSpec],
+        folder: Path,
+        lora_dir: Path | None,
+        remote: bool,
+        engine: str,
+    ) -> None:
+        self._find_spec = find_spec
+        self._folder = folder
+        self._lora_dir = lora_dir
+        self._remote = remote
+        self._engine = engine
+        self._results: dict[str, Resolved | Exception] = {}
+        self._image_digests: dict[Any, str] = {}
+
+    def resolve(self, request: VideoRequest) -> Resolved:
+        key = f"{len(request.prompts)} {request.model_dump_json(exclude=_PER_VIDEO)}"
+        if key not in self._results:
+            try:
+                self._results[key] = self._resolve(request)
+            except (RequestError, ModelError) as error:
+                self._results[key] = error
+        result = self._results[key]
+        if isinstance(result, Exception):
+            raise result.with_traceback(None)
+        return result
+
+    def _resolve(self, request: VideoRequest) -> Resolved:
+        spec = self._find_spec(request.model)
+        settings = resolve(spec, request.model_copy(update={"model": None})).model_dump(mode="json")
+        asked_for = request.model_dump(exclude_defaults=True).keys()
+        digested = (_ALWAYS_DIGESTED | asked_for) - _NOT_DIGESTED
+        facts = {name: settings[name] for name in digested if settings[name] is not None}
+        for field, source in request._images().items():
+            facts[field] = self._image_digest(source)
+        if request.lora and not self._remote:
+            paths = [self._find_lora(lora.name) for lora in request.lora]
+            pairs = list(zip(settings["lora"], paths, strict=True))
+            facts["lora"] = [lora | {"name": f"{path.name} {stamp([path])}"} for lora, path in pairs]
+            settings["lora"] = [lora | {"name": str(path.absolute())} for lora, path in pairs]
+        return Resolved(settings, short_digest(json.dumps([facts, self._engine], sort_keys=True), 32))
+
+    def _image_digest(self, source: Any) -> str:
+        if source not in self._image_digests:
+            self._image_digests[source] = hashlib.sha256(image_bytes(source, "image")).hexdigest()
+        return self._image_digests[source]
+
+    def _find_lora(self, name: str) -> Path:
+        near = beside(name, self._folder)
+        if os.path.isfile(near):
+            return near
+        return find_lora(name, self._lora_dir, paths=True)

@@ -1,0 +1,64 @@
+"""What the tables' rows are in Python. `database.py` says what the columns mean."""
+
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, TypedDict
+
+JobStatus = Literal["queued", "in_progress", "completed", "failed", "cancelled", "deleted"]
+WorkerState = Literal["loading", "ready", "failing", "gone"]
+
+
+class Failure(TypedDict):
+    code: str
+    message: str
+
+
+@dataclass(frozen=True)
+class Job:
+    """As it was when read. Times are Unix seconds by the database's clock."""
+
+    seq: int
+    id: str
+    model: str
+    request: dict[str, Any]  # a ResolvedRequest, with digests in place of its images
+    rank: int
+    status: JobStatus
+    stage: str | None
+    progress: int
+    token: int
+    attempts: int
+    worker_id: str | None
+    lease_until: float | None
+    created_at: float
+    started_at: float | None
+    stepped_at: float | None
+    completed_at: float | None
+    error: Failure | None
+    report: dict[str, Any] | None
+    output: dict[str, Any]
+    origin: dict[str, Any] | None
+    stream: dict[str, str] | None
+    idempotency_key: str | None
+    body_digest: str | None
+
+    @property
+    def run_seconds(self) -> float:
+        """Of its last attempt, once it has ended."""
+        if self.started_at is None or self.completed_at is None:
+            return 0.0
+        return self.completed_at - self.started_at
+
+
+class LiveWorker(NamedTuple):
+    id: str
+    host: str
+    pid: int
+    device: str
+    model: str
+    video_id: str | None  # the job that it is rendering
+    state: WorkerState
+
+
+class ModelQueue(NamedTuple):
+    model: str
+    depth: int
+    oldest_seconds: float
