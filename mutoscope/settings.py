@@ -15,6 +15,7 @@ class Settings(BaseSettings, LoadOptions):
     model_config = SettingsConfigDict(env_prefix="MUTOSCOPE_", env_ignore_empty=True, extra="ignore")
 
     model: str | None = None
+    served_model_name: str | None = None  # what clients call it
     devices: str | None = None
 
     host: str = "127.0.0.1"

@@ -73,7 +73,7 @@ class Folder:
         outcome = {
             "timings": report.get("timings"),
             "fidelity": report.get("fidelity"),
-            "warnings": drift.get("warnings", []),
+            "warnings": [*report.get("warnings", []), *drift.get("warnings", [])],
         }
         if self._place(item, outcome | facts):
             self.rendered += 1

@@ -5,12 +5,12 @@ It answers with `loading`, `stage` and `fraction` on the way, and at last with `
 
 import gc
 import time
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from mutoscope.errors import explain
-from mutoscope.events import Progress
+from mutoscope.events import Event, Progress
 from mutoscope.logs import start_logging
+from mutoscope.rendering import render_to_file
 from mutoscope.request import ResolvedRequest
 from mutoscope.worker.pool import Message, Parent
 
@@ -34,7 +34,8 @@ class BatchProcess:
             return
         try:
             request = ResolvedRequest.model_validate(order["settings"])
-            self._parent.answer(report=self._render(engine, request, Path(order["path"])))
+            report = render_to_file(engine, request, order["path"], on_event=self._report_progress)
+            self._parent.answer(report=report)
         except Exception as error:
             self._parent.answer(error=explain(error))
 
@@ -49,19 +50,8 @@ class BatchProcess:
             self._parent.answer(loading=False)
         return self._engines[model]
 
-    def _render(self, engine: "Engine", request: ResolvedRequest, path: Path) -> dict[str, Any]:
-        from mutoscope.extend.folder import ClipFolder
-        from mutoscope.extend.run import Run
-        from mutoscope.media.mp4 import mp4_writer, record
-
-        clips = ClipFolder(path)
-        events = engine._start(request, Run(store=clips))
-        report = record(events, mp4_writer(path, (request.width, request.height), request.fps), self._report_progress)
-        clips.clear()
-        return report
-
-    def _report_progress(self, event: Progress) -> None:
-        if time.monotonic() - self._reported_at > _PROGRESS_SECONDS:
+    def _report_progress(self, event: Event) -> None:
+        if isinstance(event, Progress) and time.monotonic() - self._reported_at > _PROGRESS_SECONDS:
             self._parent.answer(stage=event.stage, fraction=event.fraction)
             self._reported_at = time.monotonic()
 

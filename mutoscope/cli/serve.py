@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from mutoscope.cli.flags import DEVICES, LOADING, LORA_DIR, MODEL, Flags, with_flags
+from mutoscope.errors import RequestError
 
 log = logging.getLogger(__name__)
 
@@ -21,21 +22,24 @@ _LISTENING: Flags = {
     "allow_unauthenticated": (bool, "--allow-unauthenticated", "Listen beyond loopback without MUTOSCOPE_API_KEY."),
 }
 _WORKING = DEVICES | LOADING
+_SERVED: Flags = MODEL | {
+    "served_model_name": (str, "--served-model-name", "The id that clients see, in place of --model's."),
+}
 
 
-@with_flags(flags=MODEL | _LISTENING | _DATA | _WORKING)
+@with_flags(flags=_SERVED | _LISTENING | _DATA | _WORKING)
 def serve(flags: dict[str, Any]) -> None:
     """Start the API, and one worker for each device."""
     _run(flags, http=True, workers=True)
 
 
-@with_flags(flags=MODEL | _LISTENING | _DATA | LORA_DIR)
+@with_flags(flags=_SERVED | _LISTENING | _DATA | LORA_DIR)
 def api(flags: dict[str, Any]) -> None:
     """Start the API alone. It serves --model, and whichever models its workers have."""
     _run(flags, http=True, workers=False)
 
 
-@with_flags(flags=MODEL | _DATA | _WORKING)
+@with_flags(flags=_SERVED | _DATA | _WORKING)
 def worker(flags: dict[str, Any]) -> None:
     """Start one worker for each device, for an API that shares its database, broker and storage."""
     _run(flags, http=False, workers=True)
@@ -43,7 +47,7 @@ def worker(flags: dict[str, Any]) -> None:
 
 def _run(flags: dict[str, Any], http: bool, workers: bool) -> None:
     from mutoscope.logs import start_logging
-    from mutoscope.models.lookup import default_model, find_model
+    from mutoscope.models.lookup import default_model, find_model, served_as
     from mutoscope.scheduler.backend import Backend
     from mutoscope.scheduler.reaper import start_reaper
     from mutoscope.settings import load_settings
@@ -58,7 +62,11 @@ def _run(flags: dict[str, Any], http: bool, workers: bool) -> None:
     if workers:
         devices = parse_devices(settings.devices)
         settings.model = settings.model or default_model(devices[0] != "cpu")
-    spec = find_model(settings.model, settings) if settings.model else None
+    spec = None
+    if settings.model:
+        spec = served_as(find_model(settings.model, settings), settings.served_model_name)
+    elif settings.served_model_name:
+        raise RequestError("needs --model, to say what it is the name of", "served_model_name")
     with ExitStack() as stack:
         if http:
             from mutoscope.api.server import listen, serving

@@ -86,20 +86,6 @@ class Storage:
         return f"{self._root}/{key}"
 
 
-class StoredClips:
-    """A chain's finished clips. They belong to the job, so that the next attempt finds them."""
-
-    def __init__(self, storage: Storage, job_id: str) -> None:
-        self.key = f"{job_id}/clips"
-        self._storage = storage
-
-    def load(self, index: int) -> bytes | None:
-        return self._storage.find(f"{self.key}/clip-{index + 1}.npz")
-
-    def save(self, index: int, data: bytes) -> None:
-        self._storage.put(f"{self.key}/clip-{index + 1}.npz", data)
-
-
 @contextmanager
 def _as_os_errors() -> Iterator[None]:
     """Each remote store has errors of its own."""

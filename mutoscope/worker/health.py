@@ -46,7 +46,7 @@ class Health:
         return not self.works()
 
     def _tiny_request(self) -> VideoRequest:
-        spec = self._engine._parts.spec
+        spec = self._engine.spec
         side = 2 * spec.grid
         image = encode(np.full((16, 16, 3), 128, np.uint8), "PNG")
         return VideoRequest(

@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 from mutoscope.errors import ModelError, RenderError, RequestError
 from mutoscope.logs import start_logging
-from mutoscope.models.lookup import find_model
+from mutoscope.models.lookup import find_model, served_as
+from mutoscope.models.spec import ModelSpec
 from mutoscope.scheduler.backend import Backend
 from mutoscope.scheduler.bell import WAKE, queue_for
 from mutoscope.scheduler.reaper import every
@@ -46,12 +47,13 @@ class Worker:
 
     def run(self, device: str) -> None:
         backend = self._backend
-        spec = find_model(str(backend.settings.model), backend.settings)
+        settings = backend.settings
+        spec = served_as(find_model(str(settings.model), settings), settings.served_model_name)
         backend.workers.add(self._id, os.getpid(), device, spec)
         self._parent.last_words = self._leave
-        every(backend.settings.beat_seconds, self.heartbeat)
+        every(settings.beat_seconds, self.heartbeat)
 
-        self._torch_thread.submit(self._load, device).result()
+        self._torch_thread.submit(self._load, spec, device).result()
         if spec.causal:  # a warm-up, for the first viewer's first frame
             self._torch_thread.submit(self._health.works).result()
         consumer = self._consumer(spec.name)
@@ -69,13 +71,13 @@ class Worker:
         if job:
             self._backend.jobs.renew(job)
 
-    def _load(self, device: str) -> None:
+    def _load(self, spec: ModelSpec, device: str) -> None:
         from mutoscope.engine import Engine
         from mutoscope.worker.health import Health
 
         settings = self._backend.settings
         kind = device.partition(":")[0]  # only this worker's GPU is visible, so it is always the first
-        self._engine = Engine.load(settings.model, device=kind, **settings.loading())
+        self._engine = Engine.load(spec, device=kind, **settings.loading())
         self._health = Health(self._engine, self._backend.storage, self._scratch)
 
     def _consumer(self, model: str) -> Any:

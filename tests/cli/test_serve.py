@@ -34,6 +34,15 @@ def test_a_model_that_cannot_load_stops_the_server_with_one_message(tiny, tmp_pa
         assert server.log.count("cannot load") == 1 and "Traceback" not in server.log
 
 
+def test_clients_know_a_folder_by_its_served_name(tiny, tmp_path):
+    with Server(
+        tmp_path, "--model", tiny("t2v")[1], "--served-model-name", "house-style", "--devices", "cpu"
+    ) as server:
+        assert [model["id"] for model in server.http.get("/v1/models").json()["data"]] == ["house-style"]
+        video = server.finished(server.submit(model="house-style", size="32x32"))
+        assert video["model"] == video["report"]["settings"]["model"] == "house-style"
+
+
 def test_a_port_in_use_is_named(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         run = mutoscope("serve", "--port", taken.getsockname()[1], cwd=tmp_path)
