@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,7 +11,7 @@ from mutoscope.batch.names import short_digest
 from mutoscope.errors import ModelError, RequestError
 from mutoscope.media.files import stamp
 from mutoscope.media.images import image_bytes
-from mutoscope.models.lora_folder import find_lora
+from mutoscope.models.lora_folder import find_lora, lora_at
 from mutoscope.models.resolve import resolve
 from mutoscope.models.spec import ModelSpec
 from mutoscope.request import VideoRequest
@@ -99,7 +98,4 @@ class Resolver:
         return self._image_digests[source]
 
     def _find_lora(self, name: str) -> Path:
-        near = beside(name, self._folder)
-        if os.path.isfile(near):
-            return near
-        return find_lora(name, self._lora_dir, paths=True)
+        return lora_at(beside(name, self._folder)) or find_lora(name, self._lora_dir, paths=True)

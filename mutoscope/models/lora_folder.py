@@ -5,21 +5,35 @@ from pathlib import Path
 
 from mutoscope.errors import RequestError
 
+_PEFT_NAME = "adapter_model"  # that of the weights in a folder that peft saved
+
 
 def lora_files(folder: Path | None) -> dict[str, Path]:
     """The folder's LoRAs, by relative name without the extension."""
-    paths = sorted(folder.rglob("*.safetensors")) if folder else []
-    return {path.relative_to(str(folder)).with_suffix("").as_posix(): path for path in paths}
+    if folder is None:
+        return {}
+    paths = sorted(folder.rglob("*.safetensors"))
+    return {path.relative_to(folder).with_suffix("").as_posix(): path for path in paths}
 
 
 def find_lora(name: str, folder: Path | None, *, paths: bool) -> Path:
     """A name is looked up in the folder's listing, never joined to it. With `paths`, it may also be any file."""
     known = lora_files(folder)
-    if found := known.get(name.removesuffix(".safetensors")):
-        return found
+    for candidate in (name.removesuffix(".safetensors"), f"{name}/{_PEFT_NAME}"):
+        if candidate in known:
+            return known[candidate]
     if paths:
-        if os.path.isfile(path := os.path.expanduser(name)):
-            return Path(path)
-        raise RequestError(f"there is no file {name[:200]!r}", "lora")
-    choices = f"it has {', '.join(list(known)[:30])}" if known else "it has none (the operator sets --lora-dir)"
-    raise RequestError(f"this server has no LoRA {name[:80]!r}; {choices}", "lora")
+        path = lora_at(Path(os.path.expanduser(name)))
+        if path is None:
+            raise RequestError(f"there is no file {name[:200]!r}", "lora")
+        return path
+    choices = ", ".join(list(known)[:30]) or "none (the operator sets --lora-dir)"
+    raise RequestError(f"this server has no LoRA {name[:80]!r}; it has {choices}", "lora")
+
+
+def lora_at(path: Path) -> Path | None:
+    """The file itself, or the weights in a folder that peft saved."""
+    for candidate in (path, path / f"{_PEFT_NAME}.safetensors"):
+        if os.path.isfile(candidate):
+            return candidate
+    return None

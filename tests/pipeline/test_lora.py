@@ -8,7 +8,7 @@ from diffusers.loaders.single_file_utils import convert_wan_transformer_to_diffu
 from safetensors.torch import save_file
 
 from mutoscope import Engine, RequestError, VideoRequest
-from mutoscope.pipeline.lora.formats import wan_name
+from mutoscope.pipeline.lora.keys import wan_name
 from tests.support.checkpoints import assert_same, stock_frames, tiny_pipeline
 
 OPTIONS = {"width": 32, "height": 32, "num_frames": 5, "num_inference_steps": 4}

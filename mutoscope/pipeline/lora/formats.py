@@ -1,10 +1,8 @@
-"""Read LoRA files in diffusers', Wan's own and Kohya's key layouts, and match them to a model's modules."""
+"""Read a LoRA file, and match its tensors to a model's layers."""
 
-import json
-import re
+import logging
 from collections import defaultdict
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,103 +10,86 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from mutoscope.errors import RequestError
+from mutoscope.pipeline.lora.alphas import read_config, scaling_for
+from mutoscope.pipeline.lora.deltas import Delta, Misfit, build_delta, usable_roles
+from mutoscope.pipeline.lora.keys import Role, flat_name, parse_key, wan_name
+from mutoscope.pipeline.lora.layers import find_targets
+from mutoscope.request import Lora
 
-# diffusers' names, and Wan's own.
-_WAN_NAMES = (
-    ("condition_embedder.time_embedder.linear_1", "time_embedding.0"),
-    ("condition_embedder.time_embedder.linear_2", "time_embedding.2"),
-    ("condition_embedder.text_embedder.linear_1", "text_embedding.0"),
-    ("condition_embedder.text_embedder.linear_2", "text_embedding.2"),
-    ("condition_embedder.time_proj", "time_projection.1"),
-    ("condition_embedder.image_embedder.norm1", "img_emb.proj.0"),
-    ("condition_embedder.image_embedder.ff.net.0.proj", "img_emb.proj.1"),
-    ("condition_embedder.image_embedder.ff.net.2", "img_emb.proj.3"),
-    ("condition_embedder.image_embedder.norm2", "img_emb.proj.4"),
-    *(("attn1", "self_attn"), ("attn2", "cross_attn"), ("to_out.0", "o"), ("to_q", "q"), ("to_k", "k"), ("to_v", "v")),
-    *(("add_k_proj", "k_img"), ("add_v_proj", "v_img"), ("norm_added_k", "norm_k_img"), ("norm2", "norm3")),
-    *(("ffn.net.0.proj", "ffn.0"), ("ffn.net.2", "ffn.2"), ("proj_out", "head.head")),
-)
-_KEY = re.compile(
-    r"(?:(?:diffusion_model|base_model|model|pipe|dit|transformer|(?P<low>transformer_2))\.|lora_unet_+)*(?P<module>.+?)\."
-    r"(?:(?P<down>lora_A|lora[._]down)|(?P<up>lora_B|lora[._]up)|(?P<other>alpha|diff|diff_b))(?:\.default)?(?:\.weight|(?P<bias>\.bias))?"
-)
-
-
-class Delta(NamedTuple):
-    """What one LoRA adds to one module."""
-
-    down: Tensor | None
-    up: Tensor | None
-    gain: float  # alpha over rank
-    weight: Tensor | None
-    bias: Tensor | None
+log = logging.getLogger(__name__)
+_EXPERTS = {"both": (0, 1), "high": (0,), "low": (1,)}
 
 
 class LoraFile(NamedTuple):
     tensors: Mapping[str, Tensor]
-    config: Mapping[str, Any]  # diffusers keeps alpha here, not in tensors
-
-
-def wan_name(name: str) -> str:
-    for ours, theirs in _WAN_NAMES:
-        name = name.replace(ours, theirs)
-    return name
+    config: Mapping[str, Any]  # the trainer's, which may hold alpha
 
 
 def read_lora(path: Path) -> LoraFile:
     try:
         with safe_open(path, "pt") as file:
-            tensors, metadata = {key: file.get_tensor(key) for key in file.keys()}, file.metadata() or {}  # noqa: SIM118
+            keys = file.keys()
+            tensors = {key: file.get_tensor(key) for key in keys}
+            header = file.metadata() or {}
     except (OSError, SafetensorError) as error:
         raise RequestError(f"{path.name} is not a whole safetensors file: {error}", "lora") from None
-    config = {}
-    with suppress(KeyError, ValueError, AttributeError):
-        config = {key.split(".", 1)[-1]: value for key, value in json.loads(metadata["lora_adapter_metadata"]).items()}
-    return LoraFile(tensors, config)
+    return LoraFile(tensors, read_config(path, header, keys))
 
 
 def match(file: LoraFile, model: Any, expert: int, name: str) -> tuple[dict[str, Delta], set[str]]:
-    """The deltas by module path, and the keys that went into them."""
-    modules = {path: module for path, module in model.named_modules() if getattr(module, "weight", None) is not None}
-    paths = {alias.replace(".", "_"): path for path in modules for alias in (path, wan_name(path))}
-    parsed = {key: found for key in file.tensors if (found := _KEY.fullmatch(key.replace("._fsdp_wrapped_module", "")))}
-    by_expert = any(found["low"] for found in parsed.values())
-    groups: dict[str, dict[str, str]] = defaultdict(dict)
-    for key, found in parsed.items():
-        path = paths.get(found["module"].replace(".", "_"))
-        if path and not (by_expert and bool(found["low"]) != bool(expert)):
-            groups[path]["up_bias" if found["bias"] else found["other"] or ("down" if found["down"] else "up")] = key
-
-    deltas, used = {}, set()
-    for path, keys in groups.items():
-        if not {"down", "up"} <= keys.keys():  # half a pair is no use
-            keys = {role: key for role, key in keys.items() if role.startswith("diff")}
-        if keys:
-            parts = {role: file.tensors[key] for role, key in keys.items()}
-            deltas[path] = _delta(parts, modules[path].weight.shape, _config_gain(file.config, path), f"{name}: {path}")
-            used |= set(keys.values())
+    """The deltas by their layer's or table's path, and the keys that went into them."""
+    keys_by_layer = _keys_by_layer(file, expert, name)
+    deltas = {}
+    used: set[str] = set()
+    for path, target in find_targets(model).items():
+        keys = keys_by_layer.get(flat_name(path), {})
+        keys = {role: keys[role] for role in usable_roles(set(keys), target.takes_bias)}
+        if not keys:
+            continue
+        parts = {role: _finite(file.tensors[key], key, name) for role, key in keys.items()}
+        try:
+            scaling = scaling_for(file.config, expert, (path, wan_name(path)))
+            deltas[path] = build_delta(parts, target.shape, target.is_matrix, scaling)
+        except Misfit as error:
+            raise RequestError(f"{name}: {path} {error}", "lora") from None
+        except ValueError as error:
+            raise RequestError(f"{name}: {error}", "lora") from None
+        used.update(keys.values())
     return deltas, used
 
 
-def _config_gain(config: Mapping[str, Any], path: str) -> tuple[float | None, float]:
-    """Alpha, and the power of the rank that divides it."""
-    special = (alpha for end, alpha in (config.get("alpha_pattern") or {}).items() if f".{path}".endswith(f".{end}"))
-    return next(special, config.get("lora_alpha")), 0.5 if config.get("use_rslora") else 1.0
+def experts_of(lora: Lora, count: int) -> list[int]:
+    """Those that it is meant for, of a model with so many."""
+    return [index for index in _EXPERTS[lora.target] if index < count]
 
 
-def _delta(parts: dict[str, Tensor], shape: Any, config: tuple[float | None, float], where: str) -> Delta:
-    rank = len(parts["down"]) if "down" in parts and parts["down"].ndim else 1
-    wanted = {"down": (rank, *shape[1:]), "up": (shape[0], rank), "diff": tuple(shape), "alpha": ()}
-    for role, tensor in parts.items():
-        fits = wanted.get(role, (shape[0],))
-        if [n for n in tensor.shape if n != 1] != [n for n in fits if n != 1] or (role == "down" and len(shape) == 1):
-            raise RequestError(
-                f"{where} is {list(tensor.shape)}, not {list(fits)}: it was made for another model", "lora"
-            )
-        parts[role] = tensor.reshape(fits)
-    alpha = float(parts["alpha"]) if "alpha" in parts else config[0]
-    gain = 1.0 if alpha is None else alpha / rank ** config[1]
-    biases = [factor * parts[role].float() for role, factor in (("diff_b", 1), ("up_bias", gain)) if role in parts]
-    return Delta(
-        parts.get("down"), parts.get("up"), gain, parts.get("diff"), sum(biases[1:], biases[0]) if biases else None
-    )
+def report_use(lora: Lora, file: LoraFile, used: set[str], modules: int) -> dict[str, Any]:
+    """What the report says of a LoRA. One that changed nothing is refused."""
+    unmatched = sorted(file.tensors.keys() - used)
+    if not used:
+        raise RequestError(f"no key of {lora.name} matches this model; the first are {unmatched[:2]}", "lora")
+    if unmatched:
+        count = len(unmatched)
+        log.warning("%d keys of LoRA %s match nothing and are unused, such as %s", count, lora.name, unmatched[0])
+    return {**lora.model_dump(), "modules": modules, "unmatched_keys": unmatched}
+
+
+def _keys_by_layer(file: LoraFile, expert: int, name: str) -> dict[str, dict[Role, str]]:
+    parsed = {text: parse_key(text) for text in file.tensors}
+    keys = {text: key for text, key in parsed.items() if key}
+    # In a file that names an expert anywhere, a key that names none is the high-noise expert's.
+    by_expert = any(key.expert is not None for key in keys.values())
+    layers: dict[str, dict[Role, str]] = defaultdict(dict)
+    for text, key in keys.items():
+        if by_expert and (key.expert or 0) != expert:
+            continue
+        first = layers[key.layer].setdefault(key.role, text)
+        if first != text:
+            raise RequestError(f"{name} holds several adapters, as {first} and {text}; save one to a file", "lora")
+    return layers
+
+
+def _finite(tensor: Tensor, key: str, name: str) -> Tensor:
+    if not tensor.float().sum().isfinite():
+        raise RequestError(f"{name} is damaged: {key} holds NaN or infinity", "lora")
+    return tensor

@@ -1,0 +1,85 @@
+"""LoRAs that belong to a model, added to its weights for good, so that they cost nothing at each step."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from mutoscope.pipeline.lora.deltas import Delta
+from mutoscope.pipeline.lora.formats import LoraFile, experts_of, match, report_use
+from mutoscope.pipeline.lora.layers import Adapted, find_targets, matrix_of, small_changes
+from mutoscope.request import Lora
+
+_CPU = torch.device("cpu")
+
+
+def merge(
+    model: Any,
+    file: LoraFile,
+    scale: float = 1.0,
+    expert: int = 0,
+    name: str = "the LoRA",
+    device: torch.device = _CPU,
+) -> set[str]:
+    """Gives the keys that were used. Sums are made on `device` in fp32, and rounded once.
+
+    Call it before the model is quantised or offloaded. A layer that came quantised is not rounded a second time:
+    it keeps the LoRA beside it.
+    """
+    deltas, used = match(file, model, expert, name)
+    _merge_deltas(model, deltas, scale, device)
+    return used
+
+
+def merge_all(
+    experts: Sequence[Any], loras: Sequence[tuple[Lora, LoraFile]], device: torch.device = _CPU
+) -> list[dict[str, Any]]:
+    """As `merge`, each to the experts that it is meant for. Gives what to report of each."""
+    report = []
+    for lora, file in loras:
+        used: set[str] = set()
+        modules = 0
+        for index in experts_of(lora, len(experts)):
+            deltas, keys = match(file, experts[index], index, lora.name)
+            _merge_deltas(experts[index], deltas, lora.scale, device)
+            used |= keys
+            modules += len(deltas)
+        report.append(report_use(lora, file, used, modules))
+    return report
+
+
+def _merge_deltas(model: Any, deltas: dict[str, Delta], scale: float, device: torch.device) -> None:
+    targets = find_targets(model)
+    for path, delta in deltas.items():
+        if not targets[path].is_matrix:
+            for owner, name, change in small_changes(model, path, delta):
+                _add(getattr(owner, name), change, scale)
+            continue
+        layer = model.get_submodule(path)
+        if isinstance(layer, Adapted) or hasattr(layer, "dequantize"):
+            home = next(layer.parameters()).device
+            dtype = model.patch_embedding.weight.dtype
+            model.set_submodule(path, Adapted(layer, [(delta, scale)], device, dtype).to(home))
+        else:
+            _merge_matrix(layer, delta, scale, device)
+
+
+def _merge_matrix(layer: Any, delta: Delta, scale: float, device: torch.device) -> None:
+    weight = matrix_of(layer, device)
+    changed = delta.added_to(weight)
+    if delta.magnitude is not None:
+        changed = changed * delta.dora_gains(changed)
+    if scale != 1:
+        changed = torch.lerp(weight, changed, scale)
+    # A new tensor, since the old one may be a view of the checkpoint's file.
+    layer.weight.data = changed.to(layer.weight.dtype).to(layer.weight.device).view(layer.weight.shape)
+    if delta.bias is not None:
+        if layer.bias is None:
+            layer.bias = nn.Parameter(layer.weight.new_zeros(len(layer.weight)), requires_grad=False)
+        _add(layer.bias, delta.bias, scale)
+
+
+def _add(parameter: Tensor, change: Tensor, scale: float) -> None:
+    total = parameter.detach().float() + scale * change.to(parameter.device).float()
+    parameter.data = total.to(parameter.dtype)
