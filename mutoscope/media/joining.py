@@ -17,10 +17,12 @@ from mutoscope.errors import RenderError
 from mutoscope.events import Pixels
 from mutoscope.media.files import atomic
 from mutoscope.media.mp4 import ACCURATE, H264, Write, feeding, raw_input
-from mutoscope.media.source import DECODE_SECONDS, Source, confined, matrix, run
+from mutoscope.media.source import DECODE_SECONDS, Source, confined, run
 
 _JOIN_SECONDS = 12 * DECODE_SECONDS
-_PLAYABLE = ("aac", "mp3", "ac3", "eac3", "alac", "opus", "flac")  # sound that MP4 takes as it is
+_COPIED_SOUND = ("aac", "mp3", "ac3", "eac3", "alac", "opus", "flac")  # which MP4 takes as it is
+_LOSSLESS = {"vcodec": "libx264", "qp": 0, "preset": "ultrafast"}
+Options = dict[str, Any]  # for ffmpeg's output
 
 
 def frames_needed(added: int, rate: Fraction, fps: float) -> int:
@@ -32,79 +34,124 @@ def frames_needed(added: int, rate: Fraction, fps: float) -> int:
 def joining(path: Path, source: Source, last: Pixels, added: int, size: tuple[int, int], fps: float) -> Iterator[Write]:
     """Give a function that takes the model's frames, of `size` and at `fps`. `last` is the source's last frame."""
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=".") as name, atomic(path) as partial:
-        folder, first = Path(name).absolute(), np.asarray(Image.fromarray(last).resize(size, Image.Resampling.LANCZOS))
-        with feeding(_tail(folder / "trial.mp4", source, size, H264)) as write:
-            write(first[None])
-        # With the same H.264 headers, as Mutoscope's own videos have, the source is copied bit for bit.
-        header = _packets(folder / "trial.mp4")[0]
-        copy = source.steady and source.upright and _packets(source.path) == (header, source.frames)
-        lossless = {"vcodec": "libx264", "qp": 0, "preset": "ultrafast"}
-        with feeding(_tail(folder / "tail.mp4", source, size, H264 if copy else lossless)) as write:
-            yield _retimed(write, first, float(fps / source.rate), added)
-        original = confined(itsoffset=-source.start)
-        video, options = (_copied if copy else _encoded)(folder, source, original["V:0"])
-        streams = [video]
-        if source.sound:
-            streams.append(original["a:0"])
-            options |= {"acodec": "copy"} if source.sound in _PLAYABLE else {"acodec": "aac", "audio_bitrate": "192k"}
-        target = f"file:{partial.absolute()}"
-        _run(ffmpeg.output(*streams, target, format="mp4", movflags="+faststart", map_metadata=-1, **options), source)
+        folder = Path(name).absolute()
+        first = np.asarray(Image.fromarray(last).resize(size, Image.Resampling.LANCZOS))
+        copy = _can_copy(source, first, folder)
+        codec = H264 if copy else _LOSSLESS
+        with feeding(_tail(folder / "tail.mp4", source, size, codec)) as write:
+            yield _Retimer(write, first, float(fps / source.rate), added).write
+        _join(partial, folder, source, copy)
 
 
-def _retimed(write: Write, first: Pixels, step: float, count: int) -> Write:
+class _Retimer:
     """Output frame n lies at input frame n * step, between two of which it is blended. `first` is frame 0 of both."""
-    previous, seen, made = first, 0, 0
 
-    def take(frames: Pixels) -> None:
-        nonlocal previous, seen, made
+    def __init__(self, write: Write, first: Pixels, step: float, count: int) -> None:
+        self._write = write
+        self._step = step
+        self._count = count
+        self._previous = first
+        self._seen = 0
+        self._made = 0
+
+    def write(self, frames: Pixels) -> None:
         for frame in frames:
-            seen += 1
-            while made < count and (behind := seen - (made + 1) * step) > -1e-3:
-                mixed = frame if behind < 1e-3 else np.rint(frame + behind * (previous.astype(np.float32) - frame))
-                write(mixed.astype(np.uint8))
-                made += 1
-            previous = frame
+            self._seen += 1
+            while self._made < self._count:
+                behind = self._seen - (self._made + 1) * self._step  # this frame, in input frames
+                if behind <= -1e-3:
+                    break
+                self._write(_blend(frame, self._previous, behind))
+                self._made += 1
+            self._previous = frame
 
-    return take
+
+def _blend(frame: Pixels, previous: Pixels, share_of_previous: float) -> Pixels:
+    if share_of_previous < 1e-3:
+        return frame
+    difference = previous.astype(np.float32) - frame
+    return np.rint(frame + share_of_previous * difference).astype(np.uint8)
 
 
 def _fitted(frames: Any, source: Source, **conversion: Any) -> Any:
-    layout = "yuv444p" if source.size[0] % 2 or source.size[1] % 2 else "yuv420p"  # 4:2:0 has no odd sizes
-    frames = frames.filter("scale", *source.size, out_range=source.colour["range"], flags=ACCURATE, **conversion)
-    return frames.filter("format", layout).filter("setparams", **source.colour).filter("setsar", str(source.aspect))
+    width, height = source.size
+    layout = "yuv444p" if width % 2 or height % 2 else "yuv420p"  # 4:2:0 has no odd sizes
+    return (
+        frames.filter("scale", width, height, out_range=source.colour["range"], flags=ACCURATE, **conversion)
+        .filter("format", layout)
+        .filter("setparams", **source.colour)
+        .filter("setsar", str(source.aspect))
+    )
 
 
-def _tail(path: Path, source: Source, size: tuple[int, int], codec: dict[str, Any]) -> Any:
-    frames = _fitted(raw_input(size, source.rate), source, out_color_matrix=matrix(source.colour, source.size))
+def _tail(path: Path, source: Source, size: tuple[int, int], codec: Options) -> Any:
+    frames = _fitted(raw_input(size, source.rate), source, out_color_matrix=source.matrix)
     return frames.output(f"file:{path}", format="mp4", **codec)
+
+
+def _can_copy(source: Source, frame: Pixels, folder: Path) -> bool:
+    """Whether its H.264 headers are those that the new frames will get, as in Mutoscope's own videos."""
+    if not source.steady or not source.upright:
+        return False
+    trial = folder / "trial.mp4"
+    height, width = frame.shape[:2]
+    with feeding(_tail(trial, source, (width, height), H264)) as write:
+        write(frame[None])
+    our_headers, _ = _packets(trial)
+    its_headers, stored_frames = _packets(source.path)
+    return its_headers == our_headers and stored_frames == source.frames
 
 
 def _packets(path: Path) -> tuple[list[str], int]:
     """What identifies the video's headers, and how many frames it stores."""
-    text = run(
-        confined()["V:0"].output("pipe:", format="framecrc", vcodec="copy"), path, DECODE_SECONDS
-    ).stdout.decode()
-    return re.findall(r"^#(?:extradata|tb|sar|codec_id) .*", text, re.M), len(re.findall("^0,", text, re.M))
+    graph = confined()["V:0"].output("pipe:", format="framecrc", vcodec="copy")
+    text = run(graph, path, DECODE_SECONDS).stdout.decode()
+    headers = re.findall(r"^#(?:extradata|tb|sar|codec_id) .*", text, re.M)
+    return headers, len(re.findall("^0,", text, re.M))
 
 
-def _copied(folder: Path, source: Source, head: Any) -> tuple[Any, dict[str, Any]]:
+def _join(target: Path, folder: Path, source: Source, copy: bool) -> None:
+    original = confined(itsoffset=-source.start)
+    make_picture = _copied if copy else _encoded
+    picture, options = make_picture(folder, source, original["V:0"])
+    streams = [picture]
+    if source.sound:
+        streams.append(original["a:0"])
+        options |= _sound_options(source)
+    options |= {"format": "mp4", "movflags": "+faststart", "map_metadata": -1}
+    _run(ffmpeg.output(*streams, f"file:{target.absolute()}", **options), source)
+
+
+def _sound_options(source: Source) -> Options:
+    """The sound ends with the source's picture, so that the new part is silent."""
+    end = f"{source.seconds:.6f}"
+    if source.sound in _COPIED_SOUND:
+        # Despite its name, this filter only drops whole packets here.
+        return {"acodec": "copy", "bsf:a": rf"noise=amount=0:drop=gte(pts*tb\,{end})"}
+    return {"acodec": "aac", "audio_bitrate": "192k", "af": f"atrim=end={end}"}
+
+
+def _copied(folder: Path, source: Source, head: Any) -> tuple[Any, Options]:
     _run(head.output(f"file:{folder / 'head.mp4'}", format="mp4", vcodec="copy", map_metadata=-1), source)
     (folder / "parts").write_text(f"file head.mp4\nduration {source.seconds:.6f}\nfile tail.mp4\n")
     return ffmpeg.input(f"file:{folder / 'parts'}", format="concat", auto_convert=0)["v"], {"vcodec": "copy"}
 
 
-def _encoded(folder: Path, source: Source, head: Any) -> tuple[Any, dict[str, Any]]:
+def _encoded(folder: Path, source: Source, head: Any) -> tuple[Any, Options]:
     """The source stays in YUV throughout, so its colours cannot shift."""
     conversion = {} if source.yuv else {"out_color_matrix": "bt709"}
+    head = _fitted(source.as_shown(head), source, **conversion)
     tail = _fitted(ffmpeg.input(f"file:{folder / 'tail.mp4'}")["v"], source)
-    frames = ffmpeg.concat(_fitted(head, source, **conversion), tail)
+    frames = ffmpeg.concat(head, tail)
     options = {**H264, "crf": 12}
-    if not source.steady:
-        return frames, options | {"fps_mode": "passthrough", "enc_time_base:v": "1/90000"}
-    return frames.filter("settb", str(1 / source.rate)).setpts("N"), options | {
-        "r": str(source.rate),
-        "fps_mode": "cfr",
-    }
+    if source.steady:
+        frames = frames.filter("settb", str(1 / source.rate)).setpts("N")
+        return frames, options | {"r": str(source.rate), "fps_mode": "cfr"}
+    # `concat` only guesses where the source ends, so the new frames are given their times.
+    new_time = f"{source.seconds:.6f}+(N-{source.frames})/({source.rate})"
+    frames = frames.setpts(f"if(lt(N,{source.frames}),PTS,({new_time})/TB)")
+    # With B-frames, uneven durations end up on the wrong frames, and players misjudge the length.
+    return frames, options | {"fps_mode": "passthrough", "enc_time_base:v": "1/90000", "bf": 0}
 
 
 def _run(graph: Any, source: Source) -> None:

@@ -1,8 +1,7 @@
 """A video from a user. ffmpeg gets it as an open file, and can open nothing else: no playlist, path or URL."""
 
-import re
 import subprocess
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
@@ -12,14 +11,15 @@ import numpy as np
 
 from mutoscope.errors import RequestError
 from mutoscope.events import Pixels
+from mutoscope.media.decoding_log import MATRICES, DecodingLog
 from mutoscope.media.mp4 import ACCURATE, BT709, command
+from mutoscope.media.timing import Times, find_timing
 
 MAX_PIXELS = 4096 * 2304
 MAX_FRAMES = 40_000
 DECODE_SECONDS = 120.0
-_CONTAINERS = "mov,matroska,avi,mpegts,mpeg,flv,ogg,asf,gif"
-_LINE = r"^\[Parsed_showinfo_\d+ @ \w+\] "
-_MATRICES = ("bt709", "fcc", "bt470bg", "smpte170m", "smpte240m", "bt2020nc")
+_CONTAINERS = "mov,matroska,avi,mpegts,mpeg,flv,ogg,asf,gif,webp_anim,apng"
+_CONTAINER_NAMES = "MP4, MOV, WebM, MKV, AVI, MPEG, FLV, Ogg, WMV, GIF, or animated WebP or PNG"
 
 
 def confined(max_pixels: int = 2 * MAX_PIXELS, **options: Any) -> Any:
@@ -42,33 +42,70 @@ class Source:
     path: Path
     size: tuple[int, int]  # upright
     aspect: Fraction  # of a pixel
-    rate: Fraction
-    frames: int
+    rate: Fraction  # at which it is carried on
     start: float
-    seconds: float
-    steady: bool  # whether its frames are evenly spaced
+    times: Times = field(repr=False, compare=False)  # of each frame, from the first
+    seconds: float  # with any hold of the last frame
+    steady: bool  # whether every frame lasts 1 / rate
     upright: bool  # stored so, and not turned by metadata
+    interlaced: bool
     colour: dict[str, str]  # its tags, some of which may be "unknown"
     yuv: bool
     sound: str | None  # the codec
 
+    @property
+    def frames(self) -> int:
+        return len(self.times)
+
+    @property
+    def matrix(self) -> str:
+        """Where it is untagged, players go by the size."""
+        if self.colour["colorspace"] in MATRICES:
+            return self.colour["colorspace"]
+        width, height = self.size
+        is_hd = width >= 1280 or height > 576
+        return "bt709" if is_hd else "smpte170m"
+
+    def as_shown(self, stream: Any) -> Any:
+        """Its video stream in a filter graph, with the tags that a player goes by, and without combing."""
+        if self.yuv:
+            stream = stream.filter("setparams", **self.colour)
+        if self.interlaced:
+            stream = stream.filter("bwdif", mode="send_frame", deint="interlaced")
+            stream = stream.filter("setfield", "prog")
+        return stream
+
     def last_frame(self, seconds: float = DECODE_SECONDS) -> Pixels:
-        frames = confined()["V:0"].trim(start_frame=self.frames - 1)
-        conversion = {"in_color_matrix": matrix(self.colour, self.size)} if self.yuv else {}
-        frames = frames.filter("scale", *self.size, flags=ACCURATE, **conversion).filter("format", "rgb24")
-        data = run(
-            frames.output("pipe:", format="rawvideo", vframes=1, fps_mode="passthrough"), self.path, seconds
-        ).stdout
-        if len(data) != 3 * self.size[0] * self.size[1]:
+        return self.last_frames(1, seconds)[0]
+
+    def last_frames(self, count: int, seconds: float = DECODE_SECONDS, fps: float | None = None) -> Pixels:
+        """[count, height, width, 3], or fewer if it is too short. `seconds` limits the decoding.
+
+        With `fps`, they are what is on screen at that rate, so that a model sees motion at its true speed.
+        """
+        if fps is None:
+            numbers = np.arange(self.frames)[-count:]
+        else:
+            # The middle of the last frame's turn, so that rounding never tips the choice.
+            moments = self.seconds - float(0.5 / self.rate) - np.arange(count)[::-1] / fps
+            numbers = np.searchsorted(self.times, moments[moments >= 0], side="right") - 1
+        distinct, places = np.unique(numbers, return_inverse=True)
+        return self._decode(distinct.tolist(), seconds)[places]
+
+    def _decode(self, numbers: list[int], seconds: float) -> Pixels:
+        width, height = self.size
+        conversion = {"in_color_matrix": self.matrix} if self.yuv else {}
+        graph = (
+            self.as_shown(confined()["V:0"])
+            .filter("select", "+".join(f"eq(n,{number})" for number in numbers))
+            .filter("scale", width, height, flags=ACCURATE, **conversion)
+            .filter("format", "rgb24")
+            .output("pipe:", format="rawvideo", vframes=len(numbers), fps_mode="passthrough")
+        )
+        data = run(graph, self.path, seconds).stdout
+        if len(data) != len(numbers) * height * width * 3:
             raise RequestError("its last frame cannot be decoded", "video")
-        return np.frombuffer(data, np.uint8).reshape(self.size[1], self.size[0], 3)
-
-
-def matrix(colour: dict[str, str], size: tuple[int, int]) -> str:
-    """Where it is untagged, players go by the size."""
-    if colour["colorspace"] in _MATRICES:
-        return colour["colorspace"]
-    return "bt709" if size[0] >= 1280 or size[1] > 576 else "smpte170m"
+        return np.frombuffer(data, np.uint8).reshape(-1, height, width, 3)
 
 
 def probe(path: Path, seconds: float = DECODE_SECONDS) -> Source:
@@ -76,64 +113,47 @@ def probe(path: Path, seconds: float = DECODE_SECONDS) -> Source:
     if not path.is_file():
         raise RequestError(f"there is no file {str(path)[:200]!r}", "video")
     frames = confined()["V:0"].filter("showinfo", checksum=0)
-    result = run(
-        frames.output("-", format="null", vframes=MAX_FRAMES + 1, fps_mode="passthrough"), path, seconds, "level+info"
-    )
-    log = result.stderr.decode(errors="replace").replace("[info] ", "")
-    shown = re.findall(
-        _LINE + r"n: *\d+ pts: *\S+ pts_time:(\S+) .*?fmt:(\w+) .*?sar:(\d+)/(\d+) s:(\d+)x(\d+)", log, re.M
-    )
-    _check(log, shown, result.returncode)
+    graph = frames.output("-", format="null", vframes=MAX_FRAMES + 1, fps_mode="passthrough")
+    result = run(graph, path, seconds, "level+info")
+    log = DecodingLog(result.stderr)
+    _check(log, result.returncode)
 
-    _, layout, *numbers = shown[0]
-    across, down, width, height = map(int, numbers)
-    times = np.array([float("nan" if row[0] == "NOPTS" else row[0]) for row in shown])
-    rate, steady = _rate(log, times)
-    tags = re.search(_LINE + r"color_range:(\S+) color_space:(\S+) color_primaries:(\S+) color_trc:(\S+)", log, re.M)
-    yuv = layout.startswith(("yuv", "nv", "p0", "uyvy", "yuyv"))
-    colour = dict(BT709)
-    if yuv and tags:
-        known = ("unknown" if tag == "reserved" else tag for tag in tags.groups())
-        colour = dict(zip(("range", "colorspace", "color_primaries", "color_trc"), known, strict=True))
-        colour["range"] = "pc" if colour["range"] == "pc" or layout.startswith("yuvj") else "tv"
-    sound = re.search(r"^ +Stream #0:\d+\S*: Audio: (\w+)", log, re.M)
+    first = log.frames[0]
+    timing = find_timing(log)
+    yuv = first.layout.startswith(("yuv", "nv", "p0", "uyvy", "yuyv"))
     return Source(
-        path,
-        (width, height),
-        Fraction(across or 1, down or 1),
-        rate,
-        len(shown),
-        float(np.nan_to_num(times[0])),
-        float(len(shown) / rate if steady else times[-1] - times[0] + 1 / rate),
-        steady,
-        not re.search("display ?matrix", log, re.I),
-        colour,
-        yuv,
-        sound[1] if sound else None,
+        path=path,
+        size=first.size,
+        aspect=first.aspect,
+        rate=timing.rate,
+        start=timing.start,
+        times=timing.times,
+        seconds=timing.seconds,
+        steady=timing.steady,
+        upright=not log.is_turned,
+        interlaced=any(frame.interlaced for frame in log.frames),
+        colour=_yuv_colour(log) if yuv else dict(BT709),
+        yuv=yuv,
+        sound=log.sound_codec,
     )
 
 
-def _check(log: str, shown: list[tuple[str, ...]], status: int) -> None:
-    if "exceeds specified max pixel count" in log or any(int(row[4]) * int(row[5]) > MAX_PIXELS for row in shown):
+def _yuv_colour(log: DecodingLog) -> dict[str, str]:
+    colour = log.colour_tags()
+    is_full_range = colour["range"] == "pc" or log.frames[0].layout.startswith("yuvj")
+    colour["range"] = "pc" if is_full_range else "tv"
+    return colour
+
+
+def _check(log: DecodingLog, status: int) -> None:
+    sizes = {frame.size for frame in log.frames}
+    if log.over_pixel_limit or any(width * height > MAX_PIXELS for width, height in sizes):
         raise RequestError(f"its frames are over the limit of {MAX_PIXELS} pixels (4096x2304)", "video")
-    if not shown:
-        raise RequestError(
-            "not a video that can be decoded (MP4, MOV, WebM, MKV, AVI, MPEG, FLV, Ogg, WMV or GIF)", "video"
-        )
-    if len(shown) > MAX_FRAMES:
+    if not log.frames:
+        raise RequestError(f"not a video that can be decoded ({_CONTAINER_NAMES})", "video")
+    if len(log.frames) > MAX_FRAMES:
         raise RequestError(f"it is over the limit of {MAX_FRAMES} frames", "video")
-    if len({row[4:] for row in shown}) > 1:
+    if len(sizes) > 1:
         raise RequestError("its size changes partway; convert it to one size first", "video")
-    damage = re.search(r"partial file|File ended prematurely|corrupt (input packet|decoded frame)|Decoding error", log)
-    if status or damage:
-        raise RequestError(f"it is damaged or cut short ({damage[0] if damage else 'ffmpeg gave up'})", "video")
-
-
-def _rate(log: str, times: Any) -> tuple[Fraction, bool]:
-    """The declared rate if the frames keep to it, and otherwise their average."""
-    declared = re.search(_LINE + r"config in time_base: \S+ frame_rate: ([1-9]\d*/[1-9]\d*)", log, re.M)
-    rate = Fraction(declared[1]) if declared else Fraction(25)
-    late = (times - times[0]) * float(rate) - np.arange(len(times))
-    if not np.abs(late).max() > 0.45 or times[-1] <= times[0]:  # also if it has no timestamps
-        return min(rate, Fraction(240)), True
-    return Fraction(float(np.clip((len(times) - 1) / (times[-1] - times[0]), 1, 240))).limit_denominator(1001), False
+    if status or log.damage:
+        raise RequestError(f"it is damaged or cut short ({log.damage or 'ffmpeg gave up'})", "video")
