@@ -134,7 +134,8 @@ class Engine:
         parts = self._parts
         recorder = Recorder(parts, request, origin)
         files = [find_lora(lora.name, self._lora_dir, paths=True) for lora in request.lora]
-        loras = parts.loras + [(lora, read_lora(file)) for lora, file in zip(request.lora, files, strict=True)]
+        loras = [(lora, read_lora(file)) for lora, file in zip(request.lora, files, strict=True)]
+        parts.prepare(request, loras)
         renderer: CausalStream | Chain
         if parts.spec.causal:
             renderer = CausalStream(parts, parts.spec.causal, request, previews)
@@ -157,7 +158,7 @@ class Engine:
                         yield ClipDone(clip.number, recorder.frames)
                 if _should_stop(control):
                     break
-        yield Done(recorder.report(renderer.report(), lora_report))
+        yield Done(recorder.report(renderer.report(), parts.merged_loras + lora_report))
 
     def _surviving(self, events: Events) -> Events:
         """Out of memory fails this render alone."""

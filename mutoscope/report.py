@@ -30,6 +30,9 @@ class Report(TypedDict, total=False):
     device: str
     dtype: str
     offload: str
+    resident_blocks: int
+    fused: list[str]
+    lossy: list[str]
     timings: dict[str, float]
     attention: str
     fidelity: dict[str, Any] | None

@@ -68,7 +68,6 @@ class CausalStream:
     def _begin(self, block: ClipPlan) -> None:
         parts = self._parts
         self._generator.manual_seed(block.seed)
-        self._rollout = Rollout(
-            parts.experts[0], self._causal, parts.text.embed(block.prompt), parts.dense, parts.dtype
-        )
+        text = parts.text.embed(block.prompt)
+        self._rollout = Rollout(parts.experts[0], self._causal, text, parts.dense, parts.dtype, parts.replays_steps)
         self._decoder_cache = parts.vae.new_cache()

@@ -7,25 +7,42 @@ from torch import Tensor
 
 from mutoscope.attention.seam import Attention
 from mutoscope.extend.kv_cache import KvCache
+from mutoscope.extend.replay import Replay, checked_replay
 from mutoscope.models.spec import Causal
-from mutoscope.pipeline.denoise import denoise
 from mutoscope.pipeline.sampling import Sampler
 from mutoscope.pipeline.transformer import Context, Transformer
 
 
 class Rollout:
-    """The latents of one video. Its time and memory for a block do not depend on how many came before."""
+    """The latents of one video. Its time and memory for a block do not depend on how many came before.
 
-    def __init__(self, model: Transformer, causal: Causal, text: Tensor, dense: Attention, dtype: torch.dtype) -> None:
-        self._model, self._causal, self._dtype = model, causal, dtype
-        self._cache, self._context = KvCache(causal, dense), Context(text)
-        self._end = 0
+    The host never waits for a step. With `graphs`, steps are replayed once the window is full.
+    """
+
+    def __init__(
+        self,
+        model: Transformer,
+        causal: Causal,
+        text: Tensor,
+        dense: Attention,
+        dtype: torch.dtype,
+        graphs: bool = False,
+    ) -> None:
+        self._model = model
+        self._causal = causal
+        self._dtype = dtype
+        self._cache = KvCache(causal, dense)
+        self._context = Context(text)
+        self._graphs = graphs
+        self._replay: Replay | None = None
+        self._end = 0  # latent frames so far
         self._recent: Tensor | None = None  # the clean latents in the window, after the sink
         self._unseen = 0  # how many of those the cache has yet to see clean
 
     def switch(self, text: Tensor) -> None:
         """As LongLive does (Yang et al., 2025): the window is read again under the new prompt, and the sink stays."""
         self._remember()
+        self._replay = None  # it reads the old prompt's keys
         self._context = Context(text)
         if self._recent is not None:
             self._unseen = min(self._causal.window, self._end) - self._causal.sink
@@ -33,19 +50,38 @@ class Rollout:
     def block(self, noise: Tensor, sampler: Sampler) -> Iterator[Tensor]:
         """The latents after each step. The last are clean."""
         self._remember()
-        for latents, _ in denoise(lambda x, timestep, step: self._forward(x, timestep, self._end), sampler, noise):
+        latents = noise
+        for step, timestep in enumerate(sampler.timesteps.tolist()):
+            latents = sampler.step(self._velocity(latents, timestep, self._end), step, latents)
             yield latents
-        kept = latents if self._recent is None else torch.cat([self._recent, latents], 2)
-        self._recent, self._unseen = kept[:, :, -self._causal.window :], latents.shape[2]
+        self._unseen = latents.shape[2]
         self._end += latents.shape[2]
+        if self._recent is not None:
+            latents = torch.cat([self._recent, latents], 2)
+        self._recent = latents[:, :, -self._causal.window :]
 
     def _remember(self) -> None:
         """The pass at timestep 0. It waits until it is needed, so that a block's frames need not wait for it."""
         if self._recent is not None and self._unseen > 0:
-            self._forward(self._recent[:, :, -self._unseen :], torch.zeros(()), self._end - self._unseen)
+            self._velocity(self._recent[:, :, -self._unseen :], 0.0, self._end - self._unseen)
         self._unseen = 0
 
-    def _forward(self, latents: Tensor, timestep: Tensor, start: int) -> Tensor:
+    def _velocity(self, latents: Tensor, timestep: float, start: int) -> Tensor:
+        frames = latents.shape[2]
         self._cache.start = start
-        timesteps = timestep.view(1, 1).to(latents.device)
-        return self._model(latents.to(self._dtype), timesteps, self._context, self._cache, start=start)
+        self._cache.prepare(frames, latents.device)
+        # Filled on the device: a copy from the host would wait for all the work before it.
+        timesteps = torch.full((1, 1), timestep, dtype=torch.float32, device=latents.device)
+        position = torch.full((), start, device=latents.device)
+        inputs = (latents.to(self._dtype), timesteps, position)
+
+        steady = frames == self._causal.block and start + frames >= self._causal.window
+        if steady and self._graphs and self._replay is None:
+            self._replay = checked_replay(self._step, *inputs)
+            self._graphs = self._replay is not None
+        if steady and self._replay:
+            return self._replay(*inputs)
+        return self._step(*inputs)
+
+    def _step(self, latents: Tensor, timesteps: Tensor, position: Tensor) -> Tensor:
+        return self._model(latents, timesteps, self._context, self._cache, start=position)

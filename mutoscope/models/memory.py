@@ -1,80 +1,212 @@
 """How much GPU memory a render needs. The figures count tensors; they have not been compared with a GPU's."""
 
-from typing import Literal, NamedTuple, get_args
+from typing import Literal, NamedTuple
 
 from mutoscope.models.spec import Dims, ModelSpec
 
 Offload = Literal["none", "model", "block"]
 GIB = 2**30
-_UMT5_XXL, _CLIP_HUGE = 5.681e9, 0.632e9  # parameters
-_VAES = {8: (0.127e9, 20_000), 16: (0.705e9, 22_000)}  # by stride: parameters, and bytes of decoding for each pixel
+_UMT5_XXL = 5.681e9  # parameters
+_UMT5_IN_PASSING = 1.44e9  # its embedding and two layers
+_CLIP_HUGE = 0.632e9
 _TILE = 256 * 256
-_SLACK = 1.5 * GIB  # CUDA's context, workspaces and fragmentation
+_TINY_DECODER = 2_500  # bytes for each pixel
+_SLACK = 1.5 * GIB  # CUDA's context, cuBLAS's workspace and fragmentation
+
+
+class _Vae(NamedTuple):
+    """All but the parameters are bytes for each pixel of a frame, in fp32."""
+
+    parameters: float
+    eager_decoding: int
+    fused_decoding: int
+    workspace: int  # cuDNN's: a transposed copy of the largest convolution's input and output
+    encoding: int  # with its workspace
+
+
+_VAES = {  # by stride
+    8: _Vae(0.127e9, eager_decoding=20_500, fused_decoding=18_500, workspace=4_700, encoding=18_300),
+    16: _Vae(0.705e9, eager_decoding=22_000, fused_decoding=17_000, workspace=4_200, encoding=9_400),
+}
 
 
 class Workload(NamedTuple):
     frames: int
     height: int
     width: int
-    weight_bytes: int = 2
+    weight_bytes: int = 2  # of one weight, and of one activation
     fp8: bool = False
+    step_cache: bool = False
+    lora_bytes: float = 0  # of the request's own LoRAs
+    gated: bool = False  # trained with VSA
+    fused_decoder: bool = True
+    decoder_bytes: int = 4  # of one of the decoder's activations
+    tiny_decoder: bool = False  # in place of the VAE's
+    block_bytes: float | None = None  # of one block's weights, where they are known. A file's may be quantised
+    text_bytes: float | None = None  # of the text encoder's, likewise
 
 
-def block_parameters(dims: Dims, clip_vision: bool = False) -> int:
+def block_parameters(dims: Dims, clip_vision: bool = False, gated: bool = False) -> int:
     width = dims.heads * dims.head_size
-    return (8 + 2 * clip_vision) * width**2 + 2 * width * dims.ffn
+    projections = 8
+    if clip_vision:
+        projections += 2
+    if gated:
+        projections += 1
+    return projections * width**2 + 2 * width * dims.ffn
 
 
 def transformer_parameters(dims: Dims, clip_vision: bool = False) -> int:
-    width = dims.heads * dims.head_size
-    return dims.layers * block_parameters(dims, clip_vision) + width * (8 * width + dims.text)
+    return dims.layers * block_parameters(dims, clip_vision) + _outside_parameters(dims)
+
+
+def block_bytes(spec: ModelSpec, work: Workload) -> float:
+    if work.block_bytes is not None:
+        return work.block_bytes
+    each = 1 if work.fp8 else work.weight_bytes
+    return each * block_parameters(spec.dims, spec.clip_vision, work.gated)
 
 
 def denoising_bytes(spec: ModelSpec, work: Workload) -> float:
     """Activations, with sparse attention, which needs more than dense."""
-    dims, tokens = spec.dims, spec.tokens(*work[:3])
+    dims = spec.dims
     width = dims.heads * dims.head_size
-    hidden = 12 * tokens * width * work.weight_bytes
+    tokens = spec.tokens(work.frames, work.height, work.width)
+    if spec.causal:
+        tokens = spec.causal.window * spec.tokens(1, work.height, work.width)  # after a change of prompt
+
+    states = 12
+    if work.gated:
+        states += 2
+    if work.step_cache:
+        states += 6  # a forecast and a slope for each guidance branch, the blocks' input and their new residual
+    hidden = states * tokens * width * work.weight_bytes
     feed_forward = min(tokens, 16384) * (2 * dims.ffn * work.weight_bytes + 8 * width)
     plans = 8 * 4 * dims.heads * (tokens / 64) ** 2
     orders = 16 * dims.layers * dims.heads * tokens
-    text_keys = 4 * dims.layers * (512 + 514 * spec.clip_vision) * width * work.weight_bytes
-    return hidden + feed_forward + plans + orders + text_keys
+    context = 512 + 514 if spec.clip_vision else 512
+    context_keys = 4 * dims.layers * context * width * work.weight_bytes
+    unpacking = 0
+    if block_bytes(spec, work) < 0.9 * block_parameters(dims, spec.clip_vision) * work.weight_bytes:
+        unpacking = 10 * dims.ffn * width  # the largest quantised layer, on its way through fp32
+    return hidden + feed_forward + plans + orders + context_keys + unpacking
 
 
-def decoding_bytes(spec: ModelSpec, work: Workload, tiled: bool) -> float:
-    pixels, each = work.height * work.width, _VAES.get(spec.stride[1], _VAES[8])[1]
-    # Tiling holds the whole clip: the overlapping tiles, their rows and the result.
-    return min(pixels, _TILE) * each + 5 * 12 * pixels * min(work.frames, spec.frames) if tiled else pixels * each
+def decoding_bytes(spec: ModelSpec, work: Workload, tiled: bool, fused: bool = False) -> float:
+    """The decoder's own tensors, without cuDNN's workspace."""
+    pixels = work.height * work.width
+    if work.tiny_decoder:
+        return pixels * _TINY_DECODER
+    vae = _vae(spec)
+    each = vae.fused_decoding if fused else vae.eager_decoding
+    in_fp32 = pixels * each
+    if tiled:  # it holds the whole clip: the overlapping tiles, their rows and the result
+        in_fp32 = min(pixels, _TILE) * each + 5 * _clip_bytes(spec, work)
+    return in_fp32 * work.decoder_bytes / 4
 
 
-def peak_bytes(spec: ModelSpec, work: Workload, offload: Offload, tiled: bool) -> float:
-    dims, real = spec.dims, spec.dims.text == 4096
-    text, clip = real * _UMT5_XXL * work.weight_bytes, real * spec.clip_vision * _CLIP_HUGE * 4
-    vae = real * _VAES.get(spec.stride[1], _VAES[8])[0] * 4
-    block = block_parameters(dims, spec.clip_vision)
-    blocks = dims.layers * block * (1 if work.fp8 else work.weight_bytes)
-    rest = (transformer_parameters(dims, spec.clip_vision) - dims.layers * block) * 4
-    denoising, decoding = denoising_bytes(spec, work), decoding_bytes(spec, work, tiled)
-    if spec.causal:  # its caches last the whole render, and so do its transformer and VAE unless blocks are offloaded
-        cached = spec.causal.window * spec.tokens(1, work.height, work.width) * dims.heads * dims.head_size
-        held = _SLACK + vae + rest + 2 * dims.layers * cached * work.weight_bytes
-        decoding = decoding_bytes(spec, work, tiled=False)
-        moving = text + decoding if offload == "none" else max(text + decoding / 2, decoding)
-        return held + moving + (block * work.weight_bytes if offload == "block" else blocks)
+def workspace_bytes(spec: ModelSpec, work: Workload, tiled: bool) -> float:
+    if work.tiny_decoder:
+        return 0
+    pixels = work.height * work.width
+    if tiled:
+        pixels = min(pixels, _TILE)
+    return pixels * _vae(spec).workspace * work.decoder_bytes / 4
+
+
+def encoding_bytes(spec: ModelSpec, work: Workload) -> float:
+    """For a model whose every render passes a whole clip through the VAE's encoder."""
+    if spec.image != "channels":
+        return 0
+    return work.height * work.width * _vae(spec).encoding + 3 * _clip_bytes(spec, work)
+
+
+def peak_bytes(
+    spec: ModelSpec, work: Workload, offload: Offload, tiled: bool, resident_blocks: int = 0, text_stays: bool = False
+) -> float:
+    """`resident_blocks` is for offloading by block. The text encoder, and CLIP with it, is placed by itself."""
+    held = _SLACK + work.lora_bytes
+    whole_text, text_in_passing, clip = _encoder_bytes(spec, work)
+    prompting = max(text_in_passing, clip)
+    if text_stays:
+        held += whole_text + clip
+        prompting = 0
+
+    vae = _vae(spec).parameters * 4 if _is_full_size(spec) else 0
+    transformer = _transformer_bytes(spec, work, offload, resident_blocks)
+    denoising = denoising_bytes(spec, work)
+    if spec.causal:  # its transformer and VAE take turns at every block, and their caches last the whole render
+        decoding = decoding_bytes(spec, work, tiled=False, fused=work.fused_decoder)
+        between_decodes = decoding / 2 + max(prompting, denoising)
+        in_a_decode = decoding + workspace_bytes(spec, work, tiled=False)
+        return held + vae + transformer + _kv_cache_bytes(spec, work) + max(between_decodes, in_a_decode)
+
+    decoding = decoding_bytes(spec, work, tiled, work.fused_decoder) + workspace_bytes(spec, work, tiled)
+    coding = max(decoding, encoding_bytes(spec, work))
     if offload == "none":
-        return _SLACK + text + clip + vae + spec.experts * (blocks + rest) + max(denoising, decoding)
-    transformer = rest + (blocks if offload == "model" else block * work.weight_bytes)
-    return _SLACK + max(text, clip, transformer + denoising, vae + decoding)
+        return held + vae + spec.experts * transformer + max(prompting, denoising, coding)
+    return held + max(prompting, transformer + denoising, vae + coding)
 
 
-def choose_offload(spec: ModelSpec, work: Workload, available: float) -> Offload:
-    """The least offloading that fits. Decoding falls back to tiles only if offloading cannot make room for it."""
-    modes: tuple[Offload, ...] = get_args(Offload)
-    tiled = needs_tiles(spec, work, "block", available)
-    return next((mode for mode in modes if peak_bytes(spec, work, mode, tiled) <= available), "block")
+def choose_offload(spec: ModelSpec, work: Workload, available: float, tiled: bool = False) -> Offload:
+    """The least offloading that fits. Unless asked for, tiles are used only if offloading cannot make room.
+
+    A card that needs them is too tight for `none`, which cannot adapt to a request.
+    """
+    if peak_bytes(spec, work, "none", tiled) <= available:
+        return "none"
+    return choose_unit(spec, work, available)
 
 
-def needs_tiles(spec: ModelSpec, work: Workload, offload: Offload, available: float) -> bool:
-    whole, tiled = (peak_bytes(spec, work, offload, tiles) for tiles in (False, True))
+def choose_unit(spec: ModelSpec, work: Workload, available: float) -> Offload:
+    """Whether offloading must go by block. What the VAE needs is the same either way."""
+    by_model = peak_bytes(spec, work, "model", tiled=True)
+    by_block = peak_bytes(spec, work, "block", tiled=True)
+    return "model" if by_model <= max(available, by_block) else "block"
+
+
+def needs_tiles(spec: ModelSpec, work: Workload, offload: Offload, available: float, text_stays: bool = False) -> bool:
+    whole = peak_bytes(spec, work, offload, tiled=False, text_stays=text_stays)
+    tiled = peak_bytes(spec, work, offload, tiled=True, text_stays=text_stays)
     return whole > available and tiled < whole
+
+
+def _vae(spec: ModelSpec) -> _Vae:
+    return _VAES.get(spec.stride[1], _VAES[8])
+
+
+def _is_full_size(spec: ModelSpec) -> bool:
+    """The demo's encoders and VAE are too small to count."""
+    return spec.dims.text == 4096
+
+
+def _outside_parameters(dims: Dims) -> int:
+    width = dims.heads * dims.head_size
+    return width * (8 * width + dims.text)
+
+
+def _clip_bytes(spec: ModelSpec, work: Workload) -> int:
+    """One clip's pixels in fp32."""
+    return 12 * work.height * work.width * min(work.frames, spec.frames)
+
+
+def _encoder_bytes(spec: ModelSpec, work: Workload) -> tuple[float, float, float]:
+    """The text encoder whole, the text encoder as its layers pass through, and CLIP."""
+    if not _is_full_size(spec):
+        return 0, 0, 0
+    whole = work.text_bytes or _UMT5_XXL * work.weight_bytes
+    clip = _CLIP_HUGE * 4 if spec.clip_vision else 0
+    return whole, min(whole, _UMT5_IN_PASSING * work.weight_bytes), clip
+
+
+def _transformer_bytes(spec: ModelSpec, work: Workload, offload: Offload, resident_blocks: int) -> float:
+    blocks = spec.dims.layers
+    if offload == "block":
+        blocks = min(blocks, resident_blocks + 2)  # one computing, and one arriving
+    return 4 * _outside_parameters(spec.dims) + blocks * block_bytes(spec, work)
+
+
+def _kv_cache_bytes(spec: ModelSpec, work: Workload) -> float:
+    assert spec.causal is not None
+    frame = spec.tokens(1, work.height, work.width) * spec.dims.heads * spec.dims.head_size * work.weight_bytes
+    return spec.dims.layers * (2 * spec.causal.window + spec.causal.sink) * frame

@@ -1,74 +1,154 @@
 """Put a checkpoint's components on the device, as the options ask."""
 
+import functools
+import itertools
 import logging
 import math
-from typing import cast, get_args
+from collections.abc import Iterator
+from typing import Any
 
 import torch
 
-from mutoscope.attention.seam import checked_kernels, dense_backend
+from mutoscope.attention.seam import Attention, checked_kernels, dense_backend
 from mutoscope.errors import RequestError
-from mutoscope.models.memory import GIB, Offload, Workload, choose_offload
+from mutoscope.models.memory import GIB, Workload, block_bytes
+from mutoscope.models.memory_plan import Planner, default_workload
 from mutoscope.models.spec import ModelSpec
 from mutoscope.options import LoadOptions
-from mutoscope.pipeline.fp8 import quantize_linears
+from mutoscope.pipeline.elementwise import EAGER
+from mutoscope.pipeline.fp8 import multiply_in_fp8, product_widths, quantize_linears
+from mutoscope.pipeline.fused import check
+from mutoscope.pipeline.fused.decoder import is_fused
 from mutoscope.pipeline.loading import CheckpointReader
+from mutoscope.pipeline.lora.formats import experts_of, match, report_use
+from mutoscope.pipeline.lora.merging import merge
 from mutoscope.pipeline.parts import Parts, pick_dtype
 from mutoscope.pipeline.residency import Residency
 from mutoscope.pipeline.text import TextEncoder
-from mutoscope.pipeline.vae import Vae
+from mutoscope.pipeline.tiny_decoder import load_tiny_decoder
+from mutoscope.pipeline.transformer import Transformer
+from mutoscope.pipeline.vae import Vae, prepare_decoder
 
 log = logging.getLogger(__name__)
+_COMPONENTS = ("transformer", "text_encoder", "image_encoder", "vae")
 
 
 def load_parts(spec: ModelSpec, options: LoadOptions, device: torch.device) -> Parts:
     dtype = pick_dtype(options.dtype, device)
-    try:
-        dense = dense_backend(options.dense_backend, device, dtype)
-    except ValueError as error:
-        raise RequestError(str(error), "dense_backend") from None
-    available = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else math.inf
-    residency = Residency(device, _pick_offload(spec, options, dtype, available))
-    reader = CheckpointReader(spec, options, dtype)
-    live = spec.causal is not None  # its transformer and VAE take turns at every block
+    dense = _dense_attention(options, device, dtype)
+    available = _available_bytes(options, device)
+    expected = Planner(spec, options, default_workload(spec, options, dtype.itemsize), available)
+    on_host = [name for name in _COMPONENTS if device.type == "cpu" or expected.offloads(name)]
+    reader = CheckpointReader(spec, options, dtype, on_host)
 
-    text = TextEncoder(reader.tokenizer(), residency.add(reader.text_encoder()), residency)
+    # Only the weights themselves show their true size, and only the checks show which decoder will run.
+    autoencoder = _read_vae(reader, options, device)
+    tiny = None
+    if options.tiny_use:
+        tiny = load_tiny_decoder(spec, autoencoder.config.z_dim, options.tiny_decoder, device)
+    later = _read_experts(reader, spec, options, device, dtype)
+    first = next(later)
+    planner = Planner(spec, options, _measured(expected.work, spec, first[0], autoencoder), available)
+    if options.offload == "auto" and planner.offload != "none":
+        log.info("Offloading by %s, to fit the %.0f GiB that are free.", planner.offload, available / GIB)
+
+    residency = Residency(device, planner.offload)
+    residency.add(autoencoder, planner.offloads("vae"))
+    experts = []
+    merged_loras = []
+    for expert, merged in itertools.chain([first], later):  # each is placed before the next is read
+        experts.append(residency.add(expert, planner.offloads("transformer"), expert.blocks, stays=bool(spec.causal)))
+        merged_loras += merged
+    encoder = reader.text_encoder()
+    residency.add(encoder, planner.offloads("text_encoder"), encoder.encoder.block)
     vision = None
     if spec.clip_vision:
-        processor, encoder = reader.vision()
-        vision = (processor, residency.add(encoder))
-    experts = []
-    for index in range(spec.experts):
-        expert = reader.expert(index)
-        if options.fp8:
-            quantize_linears(expert.blocks, device)
-        if options.compile:
-            expert.compile_blocks()
-        experts.append(residency.add(expert, by_blocks=True, stays=live))
+        vision = reader.vision()
+        residency.add(vision[1], planner.offloads("image_encoder"))
+
     return Parts(
         spec=spec,
         options=options,
         device=device,
         dtype=dtype,
+        planner=planner,
         residency=residency,
-        text=text,
+        text=TextEncoder(reader.tokenizer(), encoder, residency),
         vision=vision,
         experts=experts,
-        loras=reader.loras(),
-        vae=Vae(residency.add(reader.vae(), stays=live), residency),
+        merged_loras=merged_loras,
+        vae=Vae(autoencoder, residency, tiny, options.tiny_use),
         scheduler=reader.scheduler(),
         dense=dense,
         kernels=checked_kernels(device, dtype, spec.dims.head_size),
-        available=available,
     )
 
 
-def _pick_offload(spec: ModelSpec, options: LoadOptions, dtype: torch.dtype, available: float) -> Offload:
-    if options.offload in get_args(Offload):
-        return cast(Offload, options.offload)
-    if options.offload != "auto":
-        raise RequestError(f"must be auto, none, model or block, not {options.offload!r}", "offload")
-    work = Workload(spec.frames, spec.size[1], spec.size[0], dtype.itemsize, options.fp8)
-    if (offload := choose_offload(spec, work, available)) != "none":
-        log.info("Offloading by %s, to fit the %.0f GiB that are free.", offload, available / GIB)
-    return offload
+def speed_up(expert: Transformer, options: LoadOptions, device: torch.device, dtype: torch.dtype) -> None:
+    """Give it the fast paths that are asked for, and that pass their checks on this device."""
+    config = expert.config
+    if options.compile:
+        expert.compile_blocks()
+    elif _fuses(options, device) and config.cross_attn_norm:
+        shape = {"heads": config.num_attention_heads, "head_size": config.attention_head_dim}
+        error_of = functools.partial(check.block_error, **shape, device=device, dtype=dtype)
+        expert.use_elementwise(check.fused_or_eager("blocks", error_of, dtype))
+    if options.fp8:
+        quantize_linears(expert.blocks, device)
+        quantizer = check.checked_quantizer(expert.elementwise, product_widths(expert.blocks), device, dtype)
+        multiply_in_fp8(expert.blocks, quantizer)
+
+
+def _fuses(options: LoadOptions, device: torch.device) -> bool:
+    return device.type == "cuda" and not options.eager
+
+
+def _dense_attention(options: LoadOptions, device: torch.device, dtype: torch.dtype) -> Attention:
+    try:
+        return dense_backend(options.dense_backend, device, dtype)
+    except ValueError as error:
+        raise RequestError(str(error), "dense_backend") from None
+
+
+def _available_bytes(options: LoadOptions, device: torch.device) -> float:
+    if device.type != "cuda":
+        return math.inf
+    free = torch.cuda.mem_get_info(device)[0]
+    return min(free, options.max_memory * GIB) if options.max_memory else free
+
+
+def _read_experts(
+    reader: CheckpointReader, spec: ModelSpec, options: LoadOptions, device: torch.device, dtype: torch.dtype
+) -> Iterator[tuple[Transformer, list[dict[str, Any]]]]:
+    """Each with the alias's own LoRAs merged in, and what to report of those."""
+    loras = reader.loras()
+    for index in range(spec.experts):
+        expert = reader.expert(index)
+        merged = []
+        for lora, file in loras:
+            if index in experts_of(lora, spec.experts):
+                modules = len(match(file, expert, index, lora.name)[0])
+                used = merge(expert, file, lora.scale, index, lora.name, device)
+                merged.append(report_use(lora, file, used, modules))
+        speed_up(expert, options, device, dtype)
+        yield expert, merged
+
+
+def _read_vae(reader: CheckpointReader, options: LoadOptions, device: torch.device) -> Any:
+    model = reader.vae()
+    dtype = getattr(torch, options.decode_dtype)
+    elementwise = EAGER
+    if _fuses(options, device):
+        widths = check.norm_widths(model.decoder)
+        error_of = functools.partial(check.decoder_error, widths=widths, device=device, dtype=dtype)
+        elementwise = check.fused_or_eager("decoder", error_of, dtype)
+    return prepare_decoder(model, dtype, elementwise)
+
+
+def _measured(expected: Workload, spec: ModelSpec, expert: Transformer, autoencoder: Any) -> Workload:
+    tensors = [*expert.blocks.parameters(), *expert.blocks.buffers()]
+    block = sum(tensor.nbytes for tensor in tensors) / len(expert.blocks)
+    if spec.experts > 1:  # the other's file may be less quantised
+        block = max(block, block_bytes(spec, expected))
+    gated = hasattr(expert.blocks[0], "to_gate_compress")
+    return expected._replace(block_bytes=block, gated=gated, fused_decoder=is_fused(autoencoder.decoder))

@@ -69,3 +69,19 @@ def quantize_linears(module: nn.Module, device: torch.device) -> None:
         linear = module.get_submodule(name)
         assert isinstance(linear, nn.Linear)
         module.set_submodule(name, Fp8Linear.from_linear(linear, device))
+
+
+def product_widths(module: nn.Module) -> set[int]:
+    """The input widths of the layers that could multiply in fp8."""
+    return {layer.in_features for layer in _fit_for_products(module)}
+
+
+def multiply_in_fp8(module: nn.Module, quantizer: Quantizer | None) -> None:
+    for layer in _fit_for_products(module):
+        layer.quantize_input = quantizer
+
+
+def _fit_for_products(module: nn.Module) -> list[Fp8Linear]:
+    """With a scale for each row, `torch._scaled_mm` takes only e4m3 weights, with sides that 16 divides."""
+    layers = [layer for layer in module.modules() if isinstance(layer, Fp8Linear) and layer.weight.dtype == FP8]
+    return [layer for layer in layers if layer.in_features % 16 == 0 and layer.out_features % 16 == 0]

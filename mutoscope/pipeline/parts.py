@@ -1,16 +1,20 @@
 """A loaded checkpoint, and the options that it was loaded with."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import nn
 
 from mutoscope.attention.seam import Attention, Kernels
 from mutoscope.errors import RequestError
-from mutoscope.models.memory import Workload, needs_tiles
+from mutoscope.models.memory import Workload
+from mutoscope.models.memory_plan import Planner
 from mutoscope.models.spec import ModelSpec
 from mutoscope.options import LoadOptions
+from mutoscope.pipeline.fp8 import Fp8Linear
 from mutoscope.pipeline.lora.formats import LoraFile
 from mutoscope.pipeline.residency import Residency
 from mutoscope.pipeline.text import TextEncoder
@@ -31,37 +35,102 @@ class Parts:
     options: LoadOptions
     device: torch.device
     dtype: torch.dtype
+    planner: Planner
     residency: Residency
     text: TextEncoder
     vision: tuple[Any, Any] | None  # CLIP's processor and encoder
     experts: list[Transformer]  # the high-noise one first
-    loras: list[tuple[Lora, LoraFile]]  # the spec's own
+    merged_loras: list[dict[str, Any]]  # what to report of the alias's own
     vae: Vae
     scheduler: dict[str, Any]
     dense: Attention
     kernels: Kernels | None  # None if no sparse kernel works here
-    available: float  # bytes that were free on a GPU before loading
+
+    def __post_init__(self) -> None:
+        self._too_large: set[Workload] = set()
+        self._follow_plan(self.planner.work)
 
     @property
     def gated(self) -> bool:
         """Trained with VSA."""
-        return hasattr(self.experts[0].blocks[0], "to_gate_compress")
+        return self.planner.work.gated
+
+    @property
+    def replays_steps(self) -> bool:
+        """A graph needs weights that stay where they are, and unpacking GGUF's copies from the host."""
+        if not self.options.cuda_graphs or self.device.type != "cuda":
+            return False
+        return not self.planner.offloads("transformer") and "quantised weights" not in self._lossy()
+
+    def prepare(self, request: ResolvedRequest, loras: Sequence[tuple[Lora, LoraFile]] = ()) -> None:
+        """Plan the memory of a render, before its LoRAs are put on."""
+        if self.residency.ran_out_in in self.experts:
+            self._too_large.add(self._work)
+        self.residency.ran_out_in = None
+        self.vae.used_tiles = False
+        lora_bytes = 0
+        for lora, file in loras:
+            copies = self.spec.experts if lora.target == "both" else 1
+            lora_bytes += copies * self.dtype.itemsize * sum(tensor.numel() for tensor in file.tensors.values())
+        self._follow_plan(self._workload(request)._replace(lora_bytes=lora_bytes))
+
+    def needs_tiles(self, request: ResolvedRequest) -> bool:
+        return self.planner.plan(self._workload(request)._replace(lora_bytes=self._work.lora_bytes)).tiled
 
     def report(self) -> dict[str, Any]:
-        """How it runs, for a render's report."""
+        """How the last render ran."""
+        fused = {"blocks": self.experts[0].elementwise.fused, "decoder": self.planner.work.fused_decoder}
         return {
             "device": str(self.device),
             "dtype": str(self.dtype).removeprefix("torch."),
-            "offload": self.residency.offload,
+            "offload": self.plan.offload,
+            "resident_blocks": self.plan.resident_blocks,
+            "fused": [name for name, used in fused.items() if used],
+            "lossy": self._lossy(),
         }
 
     def fingerprint(self) -> list[Any]:
         """The options that change frames, for a saved clip's key. Append a new one only while it is in use."""
-        return [str(self.dtype), self.options.fp8]
+        options = self.options
+        key = [str(self.dtype), options.fp8, *options.file_stamps()]
+        if options.dense_backend == "sage":
+            key.append("sage")
+        if self.planner.work.tiny_decoder:
+            key.append(f"tiny_decoder={options.tiny_decoder}")
+        elif options.decode_dtype != "float32":
+            key.append(f"decode_dtype={options.decode_dtype}")
+        return key
 
-    def needs_tiles(self, request: ResolvedRequest) -> bool:
-        work = Workload(request.num_frames, request.height, request.width, self.dtype.itemsize, self.options.fp8)
-        return self.options.tiled_decode or needs_tiles(self.spec, work, self.residency.offload, self.available)
+    def _workload(self, request: ResolvedRequest) -> Workload:
+        return self.planner.work._replace(
+            frames=min(request.num_frames, self.spec.frames),
+            height=request.height,
+            width=request.width,
+            step_cache=request.step_cache,
+        )
+
+    def _follow_plan(self, work: Workload) -> None:
+        self._work = work
+        self.plan = self.planner.plan(work, ran_out_before=work in self._too_large)
+        self.residency.offload = self.plan.offload
+        for expert in self.experts:
+            self.residency.keep_blocks(expert, self.plan.resident_blocks)
+
+    def _lossy(self) -> list[str]:
+        """All that trades exactness for speed or memory, apart from sparse attention and the step cache."""
+        layers = [layer for expert in self.experts for layer in expert.modules() if isinstance(layer, nn.Linear)]
+        in_fp8 = [layer for layer in layers if isinstance(layer, Fp8Linear)]
+        tiny = self.planner.work.tiny_decoder
+        used = {
+            "fp8 weights": bool(in_fp8),
+            "fp8 products": any(layer.quantize_input for layer in in_fp8),
+            "quantised weights": any(not layer.weight.is_floating_point() for layer in layers),
+            "sage attention": self.options.dense_backend == "sage",
+            "bfloat16 decode": self.options.decode_dtype == "bfloat16" and not tiny,
+            "tiny decoder": tiny,
+            "tiled decode": self.vae.used_tiles,
+        }
+        return [name for name, in_use in used.items() if in_use]
 
 
 def pick_device(name: str | torch.device | None) -> torch.device:
@@ -78,6 +147,7 @@ def pick_device(name: str | torch.device | None) -> torch.device:
 def pick_dtype(name: str | torch.dtype | None, device: torch.device) -> torch.dtype:
     if name is None:
         return torch.bfloat16 if device.type == "cuda" else torch.float32
-    if (dtype := _DTYPES.get(str(name).removeprefix("torch."))) is None:
+    dtype = _DTYPES.get(str(name).removeprefix("torch."))
+    if dtype is None:
         raise RequestError(f"must be float32, bfloat16 or float16, not {name!r}", "dtype")
     return dtype

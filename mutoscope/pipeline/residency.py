@@ -1,44 +1,63 @@
-"""Which weights are on the device."""
+"""Which models are on the device."""
 
 import gc
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from accelerate import cpu_offload_with_hook
-from diffusers.hooks import apply_group_offloading
+from torch import nn
 
 from mutoscope.models.memory import Offload
+from mutoscope.pipeline.offload import MovedWhole, Offloaded, has_plain_weights
 
 
 class Residency:
-    def __init__(self, device: torch.device, offload: Offload) -> None:
-        self.device, self.offload = device, offload
-        self._hooks: dict[Any, Any] = {}
-        self._current: Any = None
+    """Offloaded models take turns on the device."""
 
-    def add(self, model: Any, by_blocks: bool = False, stays: bool = False) -> Any:
-        if self.offload == "none" or (stays and not (self.offload == "block" and by_blocks)):
+    def __init__(self, device: torch.device, offload: Offload) -> None:
+        self.device = device
+        self.offload = offload  # as it is reported
+        self.ran_out_in: Any = None  # the model that was in use when memory last ran out
+        self._offloaded: dict[Any, Offloaded | MovedWhole] = {}
+        self._staying: set[Any] = set()
+        self._current: Any = None
+        self._stream: torch.cuda.Stream | None = None
+
+    def add(self, model: Any, offloaded: bool, blocks: Sequence[nn.Module] = (), stays: bool = False) -> Any:
+        """An offloaded model's `blocks` move one at a time. One that `stays` does not leave to make room."""
+        if not offloaded:
             return model.to(self.device)
-        if self.offload == "block" and by_blocks:
-            apply_group_offloading(model, self.device, offload_type="block_level", num_blocks_per_group=1)
+        if self._stream is None and self.device.type == "cuda":
+            self._stream = torch.cuda.Stream(self.device)
+        if has_plain_weights(model):
+            self._offloaded[model] = Offloaded(model, blocks, self.device, self._stream)
         else:
-            self._hooks[model] = cpu_offload_with_hook(model, self.device)[1]
+            self._offloaded[model] = MovedWhole(model, self.device)
+        if stays:
+            self._staying.add(model)
         return model
 
+    def keep_blocks(self, model: Any, count: int) -> None:
+        """How many of an offloaded model's blocks remain on the device from one forward to the next."""
+        if model in self._offloaded:
+            self._offloaded[model].keep_blocks(count)
+
     def use(self, model: Any) -> Any:
-        """Make room for a model and bring it in. accelerate's own chain assumes an order that we do not keep."""
+        """Make room for a model, and bring it in."""
         if model is not self._current:
-            if self._current in self._hooks:
-                self._hooks[self._current].offload()
+            if self._current in self._offloaded and self._current not in self._staying:
+                self._offloaded[self._current].leave()
+                torch.cuda.empty_cache()  # the next stage's tensors have other sizes
             self._current = model
-        if model in self._hooks:
-            self._hooks[model].hook.pre_forward(model)
+        if model in self._offloaded:
+            self._offloaded[model].enter()
         return model
 
     def recover(self) -> None:
         """After running out of memory, which may have left a model half moved."""
-        if self._current in self._hooks:
-            self._hooks[self._current].offload()
+        for offloaded in self._offloaded.values():
+            offloaded.leave()
+        self.ran_out_in = self._current
         self._current = None
         gc.collect()
         torch.cuda.empty_cache()

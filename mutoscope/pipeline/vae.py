@@ -6,27 +6,52 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from diffusers.models.autoencoders.autoencoder_kl_wan import WanCausalConv3d, unpatchify
 from torch import Tensor
 
 from mutoscope.events import Pixels
+from mutoscope.options.runtime import TinyUse
+from mutoscope.pipeline.elementwise import Elementwise
+from mutoscope.pipeline.fused.decoder import fuse_decoder
 from mutoscope.pipeline.residency import Residency, out_of_memory
+from mutoscope.pipeline.tiny_decoder import TinyDecoder
 
 log = logging.getLogger(__name__)
+_LEAD_IN = 2  # latent frames that the tiny decoder is shown before one that is previewed
 
 
 class _Conv(WanCausalConv3d):
     def _conv_forward(self, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-        # For one small video, torch picks a fallback that is several times slower.
+        # For a batch of one, torch picks a fallback that is several times slower.
         if x.is_cpu and x.dtype == torch.float32 and torch.backends.mkldnn.is_available():
             return torch.mkldnn_convolution(x, weight, bias, self.padding, self.stride, self.dilation, self.groups)
         return super()._conv_forward(x, weight, bias)
 
 
+def prepare_decoder(model: Any, dtype: torch.dtype, elementwise: Elementwise) -> Any:
+    """In place, before the model is given a device. The encoder stays as it is."""
+    model.post_quant_conv.to(dtype)
+    model.decoder.to(dtype)
+    if elementwise.fused:
+        fuse_decoder(model.decoder, elementwise)
+    return model
+
+
 class Vae:
-    def __init__(self, model: Any, residency: Residency) -> None:
-        self.model, self._residency = model, residency
+    """A `tiny` decoder draws the previews. `tiny_use` may give it `stream` too, or `decode` as well."""
+
+    def __init__(
+        self, model: Any, residency: Residency, tiny: TinyDecoder | None = None, tiny_use: TinyUse | None = None
+    ) -> None:
+        self.model = model
         self.channels: int = model.config.z_dim
+        self.used_tiles = False  # since this was last reset
+        self._residency = residency
+        self._tiny_previews = tiny
+        self._tiny_streams = tiny if tiny_use in ("streams", "all") else None
+        self._tiny_clips = tiny if tiny_use == "all" else None
+        self._dtype = model.post_quant_conv.weight.dtype
         self._mean = torch.tensor(model.config.latents_mean, device=residency.device).view(1, -1, 1, 1, 1)
         self._scale = 1 / torch.tensor(model.config.latents_std, device=residency.device).view(1, -1, 1, 1, 1)
         for module in model.modules():
@@ -34,43 +59,42 @@ class Vae:
                 module.__class__ = _Conv
 
     def encode(self, pixels: Tensor) -> Tensor:
+        model = self._residency.use(self.model)
         video = pixels.to(self._residency.device).permute(3, 0, 1, 2)[None] * 2 - 1
-        return (self._residency.use(self.model).encode(video).latent_dist.mode() - self._mean) * self._scale
-
-    @functools.cached_property
-    def _to_colours(self) -> Tensor:
-        """[channels + 1, 3]: the least-squares map from a latent to the colour of its patch."""
-        colours = torch.rand(3, 8, 8, generator=torch.Generator().manual_seed(0))
-        image = torch.nn.functional.interpolate(colours[None], (256, 256), mode="bilinear")
-        latents = self.encode(image.permute(0, 2, 3, 1))[0, :, 0].cpu()
-        wanted = torch.nn.functional.adaptive_avg_pool2d(image[0], latents.shape[1]).flatten(1).T
-        known = torch.nn.functional.pad(latents.flatten(1).T, (0, 1), value=1)
-        return torch.linalg.solve(known.T @ known + 0.1 * torch.eye(known.shape[1]), known.T @ wanted)
+        return (model.encode(video).latent_dist.mode() - self._mean) * self._scale
 
     def sketch(self, latents: Tensor) -> Pixels:
-        """Three frames side by side at the latents' own size, without running the decoder."""
+        """Three frames side by side: by the tiny decoder, or else at the latents' own size, with no decoder."""
         count = latents.shape[2]
-        frames = latents[0, :, sorted({0, count // 2, count - 1})].permute(2, 1, 3, 0).flatten(1, 2).cpu()
-        colours = frames @ self._to_colours[:-1] + self._to_colours[-1]
+        picked = sorted({0, count // 2, count - 1})
+        if self._tiny_previews:
+            colours = torch.cat([_last_frame(self._tiny_previews, latents[:, :, : index + 1]) for index in picked], 1)
+        else:
+            frames = latents[0, :, picked].permute(2, 1, 3, 0).flatten(1, 2).cpu()
+            colours = frames @ self._to_colours[:-1] + self._to_colours[-1]
         return to_pixels(colours.nan_to_num().clamp(0, 1))
 
     def new_cache(self) -> list[Any]:
-        return [None] * sum(isinstance(module, WanCausalConv3d) for module in self.model.decoder.modules())
+        """For `stream`."""
+        if self._tiny_streams:
+            return self._tiny_streams.new_cache()
+        return self._new_full_cache()
 
     def stream(self, latents: Tensor, cache: list[Any]) -> Iterator[Tensor]:
         """Pixels as they are decoded, continuing from `cache`. A video's first frame comes alone."""
-        for latent in latents.split(1, 2):
-            model = self._residency.use(self.model)
-            x = model.post_quant_conv(latent / self._scale + self._mean)
-            x = model.decoder(x, feat_cache=cache, feat_idx=[0], first_chunk=cache[0] is None)
-            yield _pixels(unpatchify(x, model.config.patch_size or 1))
+        if self._tiny_streams:
+            return self._tiny_streams.stream(latents, cache)
+        return self._stream_full(latents, cache)
 
     def decode(self, latents: Tensor, tiled: bool = False) -> Iterator[Tensor]:
         """A whole clip. If memory runs out, the frames still missing are decoded in tiles."""
+        if self._tiny_clips:
+            yield from self._tiny_clips.stream(latents, self._tiny_clips.new_cache())
+            return
         done = 0
         if not tiled:
             try:
-                for pixels in self.stream(latents, self.new_cache()):
+                for pixels in self._stream_full(latents, self._new_full_cache()):
                     done += len(pixels)
                     yield pixels
                 return
@@ -80,15 +104,46 @@ class Vae:
             # Only out here has the traceback let go of the failed attempt's tensors.
             log.warning("Out of memory while decoding; trying again in tiles.")
             self._residency.recover()
+        yield from map(_pixels, self._decode_in_tiles(latents)[:, :, done:].split(4, 2))
+
+    def _new_full_cache(self) -> list[Any]:
+        return [None] * sum(isinstance(module, WanCausalConv3d) for module in self.model.decoder.modules())
+
+    def _stream_full(self, latents: Tensor, cache: list[Any]) -> Iterator[Tensor]:
+        for latent in latents.split(1, 2):
+            model = self._residency.use(self.model)
+            x = model.post_quant_conv(self._denormalised(latent))
+            x = model.decoder(x, feat_cache=cache, feat_idx=[0], first_chunk=cache[0] is None)
+            yield _pixels(unpatchify(x, model.config.patch_size or 1))
+
+    def _decode_in_tiles(self, latents: Tensor) -> Tensor:
+        self.used_tiles = True
         try:
-            video = self._residency.use(self.model).tiled_decode(latents / self._scale + self._mean).sample
+            return self._residency.use(self.model).tiled_decode(self._denormalised(latents)).sample
         finally:
             self.model.clear_cache()
-        yield from map(_pixels, video[:, :, done:].split(4, 2))
+
+    def _denormalised(self, latents: Tensor) -> Tensor:
+        return (latents / self._scale + self._mean).to(self._dtype)
+
+    @functools.cached_property
+    def _to_colours(self) -> Tensor:
+        """[channels + 1, 3]: the least-squares map from a latent to the colour of its patch."""
+        colours = torch.rand(3, 8, 8, generator=torch.Generator().manual_seed(0))
+        image = F.interpolate(colours[None], (256, 256), mode="bilinear")
+        latents = self.encode(image.permute(0, 2, 3, 1))[0, :, 0].cpu()
+        wanted = F.adaptive_avg_pool2d(image[0], latents.shape[1]).flatten(1).T
+        known = F.pad(latents.flatten(1).T, (0, 1), value=1)
+        return torch.linalg.solve(known.T @ known + 0.1 * torch.eye(known.shape[1]), known.T @ wanted)
+
+
+def _last_frame(decoder: TinyDecoder, latents: Tensor) -> Tensor:
+    *_, frames = decoder.stream(latents[:, :, -1 - _LEAD_IN :], decoder.new_cache())
+    return frames[-1]
 
 
 def _pixels(video: Tensor) -> Tensor:
-    return video[0].permute(1, 2, 3, 0) / 2 + 0.5
+    return video[0].permute(1, 2, 3, 0).float() / 2 + 0.5
 
 
 def to_pixels(frames: Tensor) -> Pixels:

@@ -11,10 +11,11 @@ from mutoscope import VideoRequest
 from mutoscope.attention._dense import dense_attention
 from mutoscope.extend.rollout import Rollout
 from mutoscope.models.resolve import resolve
-from mutoscope.models.spec import Causal, HubFile, Weights
+from mutoscope.models.spec import Causal
 from mutoscope.models.table import MODELS
+from mutoscope.pipeline.components import build_transformer
 from mutoscope.pipeline.sampling import make_sampler
-from mutoscope.pipeline.single_file import load_single_file
+from mutoscope.pipeline.stored_weights import StoredWeights
 from mutoscope.pipeline.transformer import Transformer
 from tests.support.files import ROOT
 
@@ -30,8 +31,8 @@ def test_a_recorded_rollout(case, tmp_path):
     tensors, spec = load_file(PATH), MODELS["self-forcing"]
     state = {name.removeprefix("weights."): value for name, value in tensors.items() if name.startswith("weights.")}
     torch.save({spec.weights.key: state}, tmp_path / "model.pt")
-    weights = Weights(HubFile(str(tmp_path), "model.pt"), spec.weights.key)
-    model = Transformer.adopt(load_single_file(weights, CONFIG, torch.float32))
+    stored = StoredWeights(tmp_path / "model.pt", "transformer", spec.weights.key)
+    model = Transformer.adopt(build_transformer(stored, CONFIG, torch.float32))
     causal = Causal(**{name: CASES[case][name] for name in ("block", "window", "sink")}, absolute=True)
     rollout = Rollout(model, causal, tensors["text"][None], dense_attention, torch.float32)
 

@@ -33,11 +33,9 @@ def test_these_change_no_pixel(demo, options):
 
 def test_model_offload_never_holds_two_models(tiny):
     engine, resident, most = Engine.load(tiny("a14b")[1], device="cpu", offload="model"), set(), []
-    for model, handle in engine._parts.residency._hooks.items():
-        handle.offload = lambda model=model: resident.discard(model)
-        handle.hook.pre_forward = lambda model, *args, **kwargs: (
-            resident.add(model) or most.append(len(resident)) or (args, kwargs)
-        )
+    for model, offloaded in engine._parts.residency._offloaded.items():
+        offloaded.leave = lambda model=model: resident.discard(model)
+        offloaded.enter = lambda model=model: resident.add(model) or most.append(len(resident))
     for _ in range(2):  # the second skips the text encoder
         engine.render(REQUEST.model_copy(update={"size": "32x32"}))
     assert len(most) > 8 and max(most) == 1
@@ -51,7 +49,7 @@ def test_fp8_stores_the_blocks_in_one_byte(demo):
 
 @pytest.mark.parametrize("family", ["t2v", "5b"])
 def test_out_of_memory_in_the_decode_keeps_the_latents_and_retries_in_tiles(tiny, family):
-    request = REQUEST.model_copy(update={"size": "320x112"})
+    request = REQUEST.model_copy(update={"size": "320x32"})
     engine = Engine.load(tiny(family)[1], device="cpu")
     whole, tiled = engine.render(request), Engine.load(tiny(family)[1], device="cpu", tiled_decode=True).render(request)
     fail_on_call(engine._parts.vae.model.decoder, 3)

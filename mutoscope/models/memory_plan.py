@@ -1,0 +1,87 @@
+"""What stays on the GPU: settled once for the load, and then for each render within that."""
+
+from typing import NamedTuple, cast, get_args
+
+from mutoscope.errors import RequestError
+from mutoscope.models.memory import Offload, Workload, block_bytes, choose_offload, choose_unit, needs_tiles, peak_bytes
+from mutoscope.models.sources import weight_bytes
+from mutoscope.models.spec import ModelSpec
+from mutoscope.options import LoadOptions
+
+_TEXT_SHARE = 0.8  # of the memory. A resident text encoder saves half a second, so it must leave room to spare
+
+
+class Plan(NamedTuple):
+    offload: Offload
+    text_stays: bool
+    resident_blocks: int  # of the expert that is at work
+    tiled: bool
+    peak: float  # bytes
+
+
+def default_workload(spec: ModelSpec, options: LoadOptions, itemsize: int = 2) -> Workload:
+    """The model's default video, as a GPU renders it under these options. Nothing is downloaded."""
+    width, height = spec.size
+    tiny_uses = ("streams", "all") if spec.causal else ("all",)
+    work = Workload(
+        spec.frames,
+        height,
+        width,
+        itemsize,
+        fp8=options.fp8,
+        fused_decoder=not options.eager,
+        decoder_bytes=4 if options.decode_dtype == "float32" else 2,
+        tiny_decoder=options.tiny_use in tiny_uses,
+    )
+    sizes = weight_bytes(spec, options, itemsize)
+    largest_expert = max(sizes["transformer"], sizes.get("transformer_2", 0))
+    block = min(block_bytes(spec, work), largest_expert / spec.dims.layers)  # less, if its file is quantised
+    return work._replace(block_bytes=block, text_bytes=sizes["text_encoder"])
+
+
+class Planner:
+    """`work` is the default video, and `available` the bytes that were free before loading."""
+
+    def __init__(self, spec: ModelSpec, options: LoadOptions, work: Workload, available: float) -> None:
+        self.work = work
+        self.available = available
+        self._spec = spec
+        self._always_tiled = options.tiled_decode
+        self._automatic = options.offload == "auto"
+        # With `none` there is no copy on the host to fall back on, so it must have room for the step cache.
+        roomy = work._replace(step_cache=spec.causal is None)
+        if self._automatic:
+            self.offload = choose_offload(spec, roomy, available, options.tiled_decode)
+            with_text = peak_bytes(spec, roomy, "none", options.tiled_decode, text_stays=True)
+            self.text_stays = with_text <= _TEXT_SHARE * available
+        elif options.offload in get_args(Offload):
+            self.offload = cast(Offload, options.offload)
+            self.text_stays = self.offload == "none"
+        else:
+            raise RequestError(f"must be auto, none, model or block, not {options.offload!r}", "offload")
+
+    def offloads(self, component: str) -> bool:
+        """Whether that one keeps a copy on the host. It is named as its folder is."""
+        if component in ("text_encoder", "image_encoder"):
+            return not self.text_stays
+        if self._spec.causal:  # its transformer and VAE take turns at every block, so they stay together
+            return component == "transformer" and self.offload == "block"
+        return self.offload != "none"
+
+    def plan(self, work: Workload, ran_out_before: bool = False) -> Plan:
+        """If the same work has run out of memory before, the estimate is wrong, and no block is kept."""
+        offload = self.offload
+        if self._automatic and offload != "none":
+            offload = "block" if ran_out_before else choose_unit(self._spec, work, self.available)
+        tiled = self._always_tiled or needs_tiles(self._spec, work, offload, self.available, self.text_stays)
+        resident = self._spec.dims.layers
+        if offload == "block":
+            resident = 0 if ran_out_before else self._blocks_that_fit(work, tiled)
+        peak = peak_bytes(self._spec, work, offload, tiled, resident, self.text_stays)
+        return Plan(offload, self.text_stays, resident, tiled, peak)
+
+    def _blocks_that_fit(self, work: Workload, tiled: bool) -> int:
+        for count in range(self._spec.dims.layers, 0, -1):
+            if peak_bytes(self._spec, work, "block", tiled, count) <= self.available:
+                return count
+        return 0
