@@ -159,10 +159,21 @@ def choose_offload(spec: ModelSpec, work: Workload, available: float, tiled: boo
 
 
 def choose_unit(spec: ModelSpec, work: Workload, available: float) -> Offload:
-    """Whether offloading must go by block. What the VAE needs is the same either way."""
-    by_model = peak_bytes(spec, work, "model", tiled=True)
-    by_block = peak_bytes(spec, work, "block", tiled=True)
-    return "model" if by_model <= max(available, by_block) else "block"
+    """Whether offloading must go by block."""
+    return "model" if blocks_that_fit(spec, work, available) == spec.dims.layers else "block"
+
+
+def blocks_that_fit(spec: ModelSpec, work: Workload, available: float) -> int:
+    """How many of an offloaded transformer's can stay from one forward to the next."""
+    for count in range(spec.dims.layers, 0, -1):
+        if spec.causal:
+            needed = peak_bytes(spec, work, "block", tiled=False, resident_blocks=count)
+        else:  # the other models are away
+            weights = _transformer_bytes(spec, work, "block", count)
+            needed = _SLACK + work.lora_bytes + weights + denoising_bytes(spec, work)
+        if needed <= available:
+            return count
+    return 0
 
 
 def needs_tiles(spec: ModelSpec, work: Workload, offload: Offload, available: float, text_stays: bool = False) -> bool:

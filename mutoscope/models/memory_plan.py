@@ -3,7 +3,16 @@
 from typing import NamedTuple, cast, get_args
 
 from mutoscope.errors import RequestError
-from mutoscope.models.memory import Offload, Workload, block_bytes, choose_offload, choose_unit, needs_tiles, peak_bytes
+from mutoscope.models.memory import (
+    Offload,
+    Workload,
+    block_bytes,
+    blocks_that_fit,
+    choose_offload,
+    choose_unit,
+    needs_tiles,
+    peak_bytes,
+)
 from mutoscope.models.sources import weight_bytes
 from mutoscope.models.spec import ModelSpec
 from mutoscope.options import LoadOptions
@@ -76,12 +85,6 @@ class Planner:
         tiled = self._always_tiled or needs_tiles(self._spec, work, offload, self.available, self.text_stays)
         resident = self._spec.dims.layers
         if offload == "block":
-            resident = 0 if ran_out_before else self._blocks_that_fit(work, tiled)
+            resident = 0 if ran_out_before else blocks_that_fit(self._spec, work, self.available)
         peak = peak_bytes(self._spec, work, offload, tiled, resident, self.text_stays)
         return Plan(offload, self.text_stays, resident, tiled, peak)
-
-    def _blocks_that_fit(self, work: Workload, tiled: bool) -> int:
-        for count in range(self._spec.dims.layers, 0, -1):
-            if peak_bytes(self._spec, work, "block", tiled, count) <= self.available:
-                return count
-        return 0

@@ -15,7 +15,7 @@ from mutoscope.models.memory import GIB, Workload, block_bytes
 from mutoscope.models.memory_plan import Planner, default_workload
 from mutoscope.models.spec import ModelSpec
 from mutoscope.options import LoadOptions
-from mutoscope.pipeline.elementwise import EAGER
+from mutoscope.pipeline.elementwise import EAGER, Elementwise
 from mutoscope.pipeline.fp8 import multiply_in_fp8, product_widths, quantize_linears
 from mutoscope.pipeline.fused import check
 from mutoscope.pipeline.fused.decoder import is_fused
@@ -42,7 +42,9 @@ def load_parts(spec: ModelSpec, options: LoadOptions, device: torch.device) -> P
     reader = CheckpointReader(spec, options, dtype, on_host)
 
     # Only the weights themselves show their true size, and only the checks show which decoder will run.
-    autoencoder = _read_vae(reader, options, device)
+    autoencoder = reader.vae()
+    decode_dtype = getattr(torch, options.decode_dtype)
+    prepare_decoder(autoencoder, decode_dtype, decoder_elementwise(autoencoder, options, device))
     tiny = None
     if options.tiny_use:
         tiny = load_tiny_decoder(spec, autoencoder.config.z_dim, options.tiny_decoder, device)
@@ -99,6 +101,15 @@ def speed_up(expert: Transformer, options: LoadOptions, device: torch.device, dt
         multiply_in_fp8(expert.blocks, quantizer)
 
 
+def decoder_elementwise(autoencoder: Any, options: LoadOptions, device: torch.device) -> Elementwise:
+    if not _fuses(options, device):
+        return EAGER
+    dtype = getattr(torch, options.decode_dtype)
+    widths = check.norm_widths(autoencoder.decoder)
+    error_of = functools.partial(check.decoder_error, widths=widths, device=device, dtype=dtype)
+    return check.fused_or_eager("decoder", error_of, dtype)
+
+
 def _fuses(options: LoadOptions, device: torch.device) -> bool:
     return device.type == "cuda" and not options.eager
 
@@ -132,17 +143,6 @@ def _read_experts(
                 merged.append(report_use(lora, file, used, modules))
         speed_up(expert, options, device, dtype)
         yield expert, merged
-
-
-def _read_vae(reader: CheckpointReader, options: LoadOptions, device: torch.device) -> Any:
-    model = reader.vae()
-    dtype = getattr(torch, options.decode_dtype)
-    elementwise = EAGER
-    if _fuses(options, device):
-        widths = check.norm_widths(model.decoder)
-        error_of = functools.partial(check.decoder_error, widths=widths, device=device, dtype=dtype)
-        elementwise = check.fused_or_eager("decoder", error_of, dtype)
-    return prepare_decoder(model, dtype, elementwise)
 
 
 def _measured(expected: Workload, spec: ModelSpec, expert: Transformer, autoencoder: Any) -> Workload:

@@ -1,6 +1,7 @@
 """Weights that live on the host and visit the device. They never change, so they are never copied back."""
 
 import functools
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -27,6 +28,8 @@ class HostWeights:
         if device.type == "cuda":
             self._host = pinned(self._host, self, device)
         self._point_at(self._host)
+        if stream is not None:  # a model may be discarded with a copy on its way
+            weakref.finalize(self, stream.synchronize).atexit = False
 
     def fetch(self) -> None:
         """Start the copy. `wait` must come before any use."""

@@ -92,3 +92,13 @@ def test_what_is_not_there_is_named(options, hint):
         hint = "no kernel"
     with pytest.raises(RequestError, match=hint):
         Engine.load("demo", device="cpu", **options)
+
+
+def test_a_compiler_that_fails_leaves_the_blocks_eager(demo, caplog):
+    def broken(graph, inputs):
+        raise RuntimeError("no C++ compiler")
+
+    engine = Engine.load("demo", device="cpu")
+    engine._parts.experts[0].compile_blocks(backend=broken)
+    assert np.array_equal(engine.render(REQUEST).frames, demo.render(REQUEST).frames)
+    assert caplog.text.count("will run eagerly") == 2 and "no C++ compiler" in caplog.text

@@ -12,7 +12,7 @@ from unittest import mock
 
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 from mutoscope.attention import _reference
 from mutoscope.pipeline.elementwise import Elementwise
@@ -42,6 +42,9 @@ class Stream:
 
     def wait_stream(self, other):
         self.seen |= other.seen
+
+    def synchronize(self):
+        PretendGpu.default_stream.wait_stream(self)
 
 
 class Graph:
@@ -222,7 +225,11 @@ def on_gpu(x):
 
 
 def _tensors(tree):
-    return [x for x in tree_leaves(tree) if isinstance(x, torch.Tensor)]
+    if isinstance(tree, dict):
+        tree = list(tree.values())
+    if isinstance(tree, list | tuple):
+        return [x for branch in tree for x in _tensors(branch)]
+    return [tree] if isinstance(tree, torch.Tensor) else []
 
 
 @contextlib.contextmanager

@@ -1,0 +1,111 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from benchmarks.cost.counter import counting, meta
+from benchmarks.layouts import stock_transformer, stock_vae, tiny_decoder_weights
+from mutoscope.models import memory
+from mutoscope.models.memory import GIB, Workload, block_bytes, peak_bytes
+from mutoscope.models.memory_plan import Planner, default_workload
+from mutoscope.models.table import MODELS
+from mutoscope.options import LoadOptions
+from mutoscope.pipeline.fp8 import quantize_linears
+from mutoscope.pipeline.fused.launch import Fused
+from mutoscope.pipeline.residency import Residency
+from mutoscope.pipeline.tiny_decoder import TinyDecoder
+from mutoscope.pipeline.vae import Vae, prepare_decoder
+
+META = torch.device("meta")
+
+
+def planner(alias, gibibytes, **options):
+    spec, options = MODELS[alias], LoadOptions(**options)
+    return Planner(spec, options, default_workload(spec, options), gibibytes * GIB)
+
+
+@pytest.mark.parametrize(
+    ("alias", "gibibytes", "offload", "text_stays"),
+    [
+        ("self-forcing", 22, "none", False),
+        ("wan2.2-t2v-a14b", 78, "none", False),
+        ("wan2.2-i2v-a14b", 78, "none", False),
+        ("wan2.1-14b", 78, "none", True),
+        ("wan2.2-5b", 22, "model", False),
+        ("wan2.2-i2v-a14b", 22, "block", False),
+    ],
+)
+def test_the_usual_cards_fit_without_tiles(alias, gibibytes, offload, text_stays):
+    planned = planner(alias, gibibytes)
+    plan = planned.plan(planned.work)
+    assert (plan.offload, plan.text_stays, plan.tiled) == (offload, text_stays, False)
+    assert plan.peak <= gibibytes * GIB
+
+
+def test_the_default_model_on_24_gb_plans_tiles_when_its_decoder_is_not_fused():
+    """Its own tensors would fit. cuDNN's workspace would not."""
+    planned = planner("wan2.2-5b", 23, eager=True)
+    spec, work = MODELS["wan2.2-5b"], planned.work
+    assert peak_bytes(spec, work, "model", False) - memory.workspace_bytes(spec, work, False) < 23 * GIB
+    assert planned.plan(work).tiled
+
+
+def test_auto_goes_by_block_for_a_request_that_is_too_large_and_an_explicit_mode_does_not():
+    for offload, wanted in (("auto", "block"), ("model", "model")):
+        planned = planner("wan2.2-5b", 22, offload=offload)
+        assert planned.plan(planned.work._replace(width=2560, height=1408)).offload == wanted
+
+
+@given(st.sampled_from(["wan2.1-14b", "wan2.1-i2v-480p", "wan2.2-t2v-a14b"]), st.floats(22, 40), st.booleans())
+def test_as_many_blocks_stay_as_fit_and_extras_take_their_room(alias, gibibytes, fp8):
+    planned = planner(alias, gibibytes, offload="block", fp8=fp8)
+    spec, work = MODELS[alias], planned.work
+    plan = planned.plan(work)
+    assert plan.peak <= planned.available
+    if plan.resident_blocks < spec.dims.layers:
+        assert peak_bytes(spec, work, "block", plan.tiled, plan.resident_blocks + 1) > planned.available
+        for extra in ({"lora_bytes": GIB}, {"step_cache": True}):
+            assert planned.plan(work._replace(**extra)).resident_blocks < plan.resident_blocks
+
+
+@pytest.mark.parametrize("fp8", [False, True])
+@pytest.mark.parametrize("gated", [False, True])
+def test_a_blocks_size_is_that_of_its_tensors(fp8, gated):
+    spec = MODELS["wan2.1-14b"]
+    block = stock_transformer(spec, 1, META, torch.bfloat16).blocks[0]
+    if gated:
+        block.to_gate_compress = torch.nn.Linear(5120, 5120, device=META, dtype=torch.bfloat16)
+    if fp8:
+        quantize_linears(block, META)
+    size = sum(tensor.nbytes for tensor in (*block.parameters(), *block.buffers()))
+    assert block_bytes(spec, Workload(1, 1, 1, fp8=fp8, gated=gated)) == pytest.approx(size, rel=0.002)
+
+
+def largest_convolution(count):
+    return max(launch.bytes for launch in count.launches if launch.name == "convolution")
+
+
+@pytest.mark.parametrize(("alias", "dtype"), [("wan2.1-1.3b", torch.bfloat16), ("wan2.2-5b", torch.float32)])
+def test_the_fused_and_tiny_decoders_stay_within_their_estimates(alias, dtype):
+    spec = MODELS[alias]
+    work = Workload(9, *spec.size[::-1], decoder_bytes=dtype.itemsize)
+    latents = meta(1, spec.dims.channels, *spec.latent_shape(*work[:3]), dtype=torch.float32)
+    vae = Vae(prepare_decoder(stock_vae(spec, META), dtype, Fused()), Residency(META, "none"))
+    with counting() as count:
+        list(vae.decode(latents))
+    assert 0.9 < count.peak / memory.decoding_bytes(spec, work, tiled=False, fused=True) < 1
+    assert 0.9 < largest_convolution(count) / memory.workspace_bytes(spec, work, tiled=False) < 1
+
+    tiny = TinyDecoder(tiny_decoder_weights(spec.dims.channels, spec.stride[1] // 8), META)
+    with counting() as count:
+        list(tiny.stream(latents, tiny.new_cache()))
+    assert count.peak < memory.decoding_bytes(spec, work._replace(tiny_decoder=True), tiled=False)
+
+
+def test_encoding_a_clip_stays_within_its_estimate():
+    spec = MODELS["wan2.1-i2v-480p"]
+    work = Workload(9, *spec.size[::-1])
+    vae = Vae(stock_vae(spec, META), Residency(META, "none"))
+    with counting() as count:
+        vae.encode(meta(*work[:3], 3, dtype=torch.float32))
+    assert 0.9 < (count.peak + largest_convolution(count)) / memory.encoding_bytes(spec, work) < 1
