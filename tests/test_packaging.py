@@ -2,6 +2,12 @@ import os
 import shutil
 import subprocess
 import sys
+import tomllib
+from importlib import metadata
+
+import pytest
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 from tests.support.files import ROOT, read_video
 
@@ -28,3 +34,29 @@ def test_the_wheel_renders_from_outside_the_checkout(tmp_path):
     run = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, check=True)
     assert run.stdout.startswith(str(tmp_path / "site"))
     assert read_video(tmp_path / "video.mp4")[0].shape == (33, 64, 64, 3)
+
+
+def pins():
+    lines = (ROOT / "constraints.txt").read_text().splitlines()
+    pairs = (line.split("==") for line in lines if not line.startswith("#"))
+    return {canonicalize_name(name): version for name, version in pairs}
+
+
+def test_every_dependency_is_pinned_within_its_declared_range():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    for requirement in map(Requirement, project["dependencies"]):
+        assert pins()[canonicalize_name(requirement.name)] in requirement.specifier, requirement
+
+
+@pytest.mark.skipif(not os.environ.get("MUTOSCOPE_TEST_EVERYTHING"), reason="only CI must run on the pinned versions")
+def test_the_kernels_are_tested_on_the_triton_that_users_get():
+    assert metadata.version("triton") == pins()["triton"]
+
+
+def test_the_engine_renders_without_ffmpeg():
+    code = (
+        "import sys; sys.modules.update(imageio_ffmpeg=None); from mutoscope import Engine, VideoRequest;"
+        "print(Engine.load('demo').render(VideoRequest(prompt='a ball', num_inference_steps=1)).frames.shape)"
+    )
+    run = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert run.stdout == "(33, 64, 64, 3)\n", run.stderr
