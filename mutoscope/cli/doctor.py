@@ -1,5 +1,6 @@
 import contextlib
 import platform
+import shutil
 from importlib import metadata
 from typing import Annotated
 
@@ -16,21 +17,37 @@ def doctor(
     """Show devices, memory, ffmpeg and back ends, and check the kernels on this machine."""
     import torch
 
-    healthy = True
     _say("python", f"{platform.python_version()} on {platform.system()} {platform.machine()}")
     for package in ("mutoscope", "torch", "diffusers", "transformers", "triton", "xformers"):
         try:
             _say(package, metadata.version(package))
         except metadata.PackageNotFoundError:
             _say(package, "not installed")
-    healthy &= _check_ffmpeg()
-    for device in ["cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]:
-        healthy &= _check_device(device)
-    if not torch.cuda.is_available():
-        _say("GPU", "none found" if torch.version.cuda else "none usable: this torch is built without CUDA")
-    free = torch.cuda.mem_get_info()[0] / 2**30 if torch.cuda.is_available() else 24
+    _show_cache()
+    devices = ["cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
+    checks = [_check_ffmpeg(), *map(_check_device, devices)]
+    free = 24.0
+    if torch.cuda.is_available():
+        free = torch.cuda.mem_get_info()[0] / 2**30
+    else:
+        _say("GPU", _why_no_gpu(torch.version.cuda))
     _show_memory_plans(model, size, memory or free)
-    raise typer.Exit(0 if healthy else 1)
+    if not all(checks):
+        raise typer.Exit(1)
+
+
+def _why_no_gpu(cuda_version: str | None) -> str:
+    if cuda_version is None:
+        return "none usable: this torch is built without CUDA"
+    if shutil.which("nvidia-smi"):
+        return f"none usable. This torch needs CUDA {cuda_version}: see that nvidia-smi shows that version or later"
+    return "none found"
+
+
+def _show_cache() -> None:
+    from mutoscope.models.downloads import cache_folder, free_bytes, in_words
+
+    _say("downloads", f"{cache_folder()}, {in_words(free_bytes())} free")
 
 
 def _say(label: str, text: str) -> None:
@@ -61,17 +78,22 @@ def _check_device(name: str) -> bool:
     import torch
 
     from mutoscope.attention.seam import BACKENDS, dense_backend, describe_kernels
+    from mutoscope.models.host_memory import available_bytes
+    from mutoscope.pipeline.fused import check
     from mutoscope.pipeline.parts import pick_dtype
 
     device = torch.device(name)
     if device.type == "cuda":
         free, total = torch.cuda.mem_get_info(device)
-        what = "{}, sm_{}{}".format(torch.cuda.get_device_name(device), *torch.cuda.get_device_capability(device))
+        major, minor = torch.cuda.get_device_capability(device)
+        what = f"{torch.cuda.get_device_name(device)}, sm_{major}{minor}"
     else:
-        free, total = psutil.virtual_memory().available, psutil.virtual_memory().total
+        total = psutil.virtual_memory().total
+        free = min(available_bytes(), psutil.virtual_memory().available)
         what = f"{torch.get_num_threads()} threads, {torch.backends.cpu.get_cpu_capability()}"
     _say(name, f"{what}, memory {free / 2**30:.1f} of {total / 2**30:.1f} GiB free")
-    dtype, usable = pick_dtype(None, device), []
+    dtype = pick_dtype(None, device)
+    usable = []
     for backend in BACKENDS[1:]:
         with contextlib.suppress(ValueError):
             dense_backend(backend, device, dtype)
@@ -80,26 +102,42 @@ def _check_device(name: str) -> bool:
     passed, lines = describe_kernels(device, dtype)
     for label, text in lines.items():
         _say(f"  {label}", text)
-    return passed
+    if device.type != "cuda":
+        return passed
+    fused = check.fused_or_eager("blocks", lambda it: check.block_error(it, 12, 128, device, dtype), dtype).fused
+    _say("  fused kernels", "ok" if fused else "FAILED")
+    return passed and fused
 
 
 def _show_memory_plans(model: str | None, size: str | None, gibibytes: float) -> None:
     from mutoscope.models.lookup import find_model
-    from mutoscope.models.memory import GIB, Workload, choose_offload, needs_tiles, peak_bytes
+    from mutoscope.models.memory import GIB, peak_bytes
+    from mutoscope.models.memory_plan import Planner, default_workload
     from mutoscope.models.table import MODELS
+    from mutoscope.options import LoadOptions
     from mutoscope.request import parse_request
 
-    asked, available = parse_request({"prompt": "-", "size": size}).size, gibibytes * GIB
+    asked = parse_request({"prompt": "-", "size": size}).size
+    available = gibibytes * GIB
     print(f"\nEstimated GiB in bf16 by --offload, and what auto picks for {gibibytes:.0f} GiB:")
     _say("", f"{'size':>10}   none  model  block")
     for spec in [find_model(model)] if model else MODELS.values():
-        width, height = map(int, asked.split("x")) if asked else spec.size
-        work = Workload(spec.frames, height, width)
-        offload = choose_offload(spec, work, available)
-        tiled = needs_tiles(spec, work, offload, available)
-        peaks = "".join(f"{peak_bytes(spec, work, mode, tiled) / GIB:7.1f}" for mode in ("none", "model", "block"))
-        fits = peak_bytes(spec, work, offload, tiled) <= available
-        _say(
-            spec.name,
-            f"{f'{width}x{height}':>10}{peaks}  {offload}{', tiled decoding' * tiled}{', may not fit' * (not fits)}",
-        )
+        work = default_workload(spec, LoadOptions())
+        if asked:
+            width, height = map(int, asked.split("x"))
+            work = work._replace(width=width, height=height)
+        plan = Planner(spec, LoadOptions(), work, available).plan(work)
+        peaks = [
+            peak_bytes(spec, work, "none", plan.tiled, text_stays=True),
+            peak_bytes(spec, work, "model", plan.tiled),
+            peak_bytes(spec, work, "block", plan.tiled),
+        ]
+        verdict: list[str] = [plan.offload]
+        if plan.offload == "none" and not plan.text_stays:
+            verdict = ["the text encoder alone"]
+        if plan.tiled:
+            verdict.append("tiled decoding")
+        if plan.peak > available:
+            verdict.append("may not fit")
+        figures = "".join(f"{peak / GIB:7.1f}" for peak in peaks)
+        _say(spec.name, f"{f'{work.width}x{work.height}':>10}{figures}  {', '.join(verdict)}")

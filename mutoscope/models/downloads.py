@@ -33,18 +33,24 @@ def download(wanted: Mapping[str, Sequence[str]], early: Sequence[tuple[str, str
         _announce(missing, under_way)
     first = [file for file in missing if file.size < _SMALL or (file.source, file.path) in early]
     for source in dict.fromkeys(file.source for file in first):
-        fetch(source, [glob.escape(file.path) for file in first if file.source == source])
-    return {source: fetch(source, list(patterns)) for source, patterns in wanted.items()}
+        fetch(source, [glob.escape(file.path) for file in first if file.source == source], bars=True)
+    large = {file.source for file in missing if file not in first}
+    return {source: fetch(source, list(patterns), bars=source in large) for source, patterns in wanted.items()}
 
 
-def _cache() -> Path:
+def cache_folder() -> Path:
     from huggingface_hub import constants
 
     return Path(constants.HF_HUB_CACHE).expanduser()
 
 
+def free_bytes() -> int:
+    cache = cache_folder()
+    return shutil.disk_usage(next(folder for folder in (cache, *cache.parents) if folder.exists())).free
+
+
 def _repository(source: str) -> Path:
-    return _cache() / f"models--{source.replace('/', '--')}"
+    return cache_folder() / f"models--{source.replace('/', '--')}"
 
 
 def _remove_leftovers(source: str) -> int:
@@ -53,7 +59,7 @@ def _remove_leftovers(source: str) -> int:
     under_way = 0
     for partial in repository.glob("blobs/*.incomplete"):
         # Whoever is downloading a file holds this lock.
-        lock = _cache() / ".locks" / repository.name / f"{partial.name.partition('.')[0]}.lock"
+        lock = cache_folder() / ".locks" / repository.name / f"{partial.name.partition('.')[0]}.lock"
         with suppress(OSError):  # it has just been finished, or the cache is read-only
             size = partial.stat().st_size
             lock.parent.mkdir(parents=True, exist_ok=True)
@@ -69,10 +75,13 @@ def _remove_leftovers(source: str) -> int:
 def _missing(source: str, patterns: Sequence[str]) -> list[_Missing]:
     from huggingface_hub import HfApi, RepoFile, try_to_load_from_cache
 
+    api = HfApi()
     try:
-        files = [file for file in HfApi().list_repo_tree(source, recursive=True) if isinstance(file, RepoFile)]
+        commit = api.model_info(source, revision="main").sha  # without a network this fails at once; a listing retries
+        tree = api.list_repo_tree(source, revision=commit, recursive=True)
+        files = [file for file in tree if isinstance(file, RepoFile)]
     except Exception:  # offline or refused: the cache may do, and if not, `fetch` says why
-        fetch(source, list(patterns))
+        fetch(source, list(patterns), bars=True)
         return []
     missing = []
     for file in files:
@@ -88,10 +97,10 @@ def _missing(source: str, patterns: Sequence[str]) -> list[_Missing]:
 
 
 def _announce(missing: list[_Missing], under_way: int) -> None:
-    cache = _cache()
+    cache = cache_folder()
     total = sum(file.size for file in missing)
     sources = ", ".join(sorted({file.source for file in missing}))
-    free = shutil.disk_usage(next(folder for folder in (cache, *cache.parents) if folder.exists())).free
+    free = free_bytes()
     if total - under_way > free:
         raise ModelError(
             f"not enough disk space: {in_words(total)} must be downloaded from {sources}, and {cache} has "

@@ -1,6 +1,7 @@
 """Checkpoint files, from a folder or the Hugging Face hub."""
 
 import json
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -11,14 +12,16 @@ def is_local(source: str) -> bool:
     return Path(source).is_dir()
 
 
-def fetch(source: str, patterns: list[str]) -> Path:
+def fetch(source: str, patterns: list[str], bars: bool = False) -> Path:
     """The folder that holds `source`'s files, downloading those that match `patterns` if need be."""
     if is_local(source):
         return Path(source)
     from huggingface_hub import errors, snapshot_download
+    from huggingface_hub.utils import disable_progress_bars
 
     try:
-        return Path(snapshot_download(source, allow_patterns=patterns))
+        with nullcontext() if bars else disable_progress_bars():
+            return Path(snapshot_download(source, allow_patterns=patterns))
     except errors.GatedRepoError:
         reason = "it is gated. Accept its terms on the hub, then run `hf auth login` or set HF_TOKEN"
     except errors.RepositoryNotFoundError:

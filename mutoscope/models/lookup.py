@@ -133,8 +133,7 @@ def _check_shapes(spec: ModelSpec, options: FileOptions) -> None:
                     f"It suits {suits or 'no known checkpoint'}"
                 )
         elif name == "vae" and (entries := local_entries(file, name)):
-            # An image model's input is the latents, a mask of four channels, and the image's latents.
-            wanted = (spec.dims.channels - 4) // 2 if spec.image == "channels" else spec.dims.channels
+            wanted = spec.latent_channels
             if latent_channels(entries) != wanted:
                 raise ModelError(
                     f"{Path(*file)} has {latent_channels(entries)} latent channels, and {spec.name} needs {wanted}. "

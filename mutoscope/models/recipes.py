@@ -15,6 +15,7 @@ from mutoscope.models.spec import Dims, ModelSpec
 from mutoscope.models.table import FASTWAN_LEVELS, MODELS
 
 log = logging.getLogger(__name__)
+_WAN_MODULES = {"patch_embedding", "condition_embedder", "blocks", "proj_out", "scale_shift_table", "scaled_fp8"}
 
 
 class Shape(NamedTuple):
@@ -51,6 +52,9 @@ def _shape_of_config(config: Config) -> Shape:
 
 
 def shape_of_tensors(entries: Entries) -> Shape:
+    if extras := sorted({name.partition(".")[0] for name in entries} - _WAN_MODULES):
+        file = next(iter(entries.values())).file
+        raise ModelError(f"{file} is a variant of Wan that is not supported: it adds {', '.join(extras[:3])}")
     return _shape_of_config(transformer_config(entries, head_size=1))
 
 

@@ -2,13 +2,14 @@
 
 import math
 from collections import defaultdict
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from mutoscope.errors import ModelError
 from mutoscope.models.downloads import download
 from mutoscope.models.headers import FLOATS, Entries, read_header
-from mutoscope.models.hub import is_local, snapshot_of
+from mutoscope.models.hub import fetch, is_local, snapshot_of
 from mutoscope.models.layouts import split_components
 from mutoscope.models.memory import transformer_parameters
 from mutoscope.models.spec import HubFile, ModelSpec
@@ -25,7 +26,7 @@ _ORIGINAL = {
     "image_encoder": ("models_clip_*",),
     "tokenizer": ("google/umt5-xxl",),
 }
-_CONFIGS = ("model_index*.json", "*/config.json", "scheduler/*", "image_processor/*")
+_CONFIGS = ("*/config.json", "scheduler/*", "image_processor/*")
 
 
 class Sources(NamedTuple):
@@ -136,6 +137,9 @@ def fetch_all(sources: Sources) -> LocalFiles:
     if sources.configs:
         wanted[sources.configs] += _CONFIGS
     folders = download(wanted, early=loras)
+    if sources.configs:
+        with suppress(ModelError):  # only so that a copy of the snapshot is a whole checkpoint
+            fetch(sources.configs, ["model_index.json"])
 
     def on_disk(file: HubFile) -> Path:
         return folders[file.source] / file.path

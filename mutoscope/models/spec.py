@@ -85,6 +85,12 @@ class ModelSpec:
         return 2 * self.stride[1]
 
     @property
+    def latent_channels(self) -> int:
+        if self.image == "channels":  # the input is the latents, a mask of four channels, and the image's latents
+            return (self.dims.channels - 4) // 2
+        return self.dims.channels
+
+    @property
     def experts(self) -> int:
         return 1 if self.boundary is None else 2
 

@@ -1,6 +1,5 @@
 """Build each of Wan's networks from its config, and fill it from stored weights."""
 
-import functools
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +7,7 @@ import diffusers
 import torch
 import transformers
 from accelerate import init_empty_weights
-from torch import Tensor, nn
+from torch import nn
 
 from mutoscope.errors import ModelError, RequestError
 from mutoscope.models.shapes import Config
@@ -50,14 +49,10 @@ def _lora_edits(model: Any, path: Path) -> dict[str, Edit]:
         raise ModelError(f"{path} has {len(unused)} keys that match nothing, such as {unused[0]}")
     edits: dict[str, Edit] = {}
     for name, delta in deltas.items():
-        if delta.up is None or delta.down is None or delta.weight is not None or delta.bias is not None:
+        if delta.up is None or delta.bias is not None or delta.magnitude is not None:
             raise ModelError(f"{path} is not a plain LoRA at {name}")
-        edits[f"{name}.weight"] = functools.partial(_add_product, delta.up, delta.down, delta.gain)
+        edits[f"{name}.weight"] = delta.added_to
     return edits
-
-
-def _add_product(up: Tensor, down: Tensor, gain: float, weight: Tensor) -> Tensor:
-    return torch.addmm(weight, up.float(), down.float(), alpha=gain)
 
 
 def build_text_encoder(stored: StoredWeights, config: Config, dtype: torch.dtype) -> Any:

@@ -13,7 +13,7 @@ from mutoscope.errors import ModelError
 from mutoscope.models import shapes
 from mutoscope.models.headers import Entries, reading
 from mutoscope.models.host_memory import check_host_memory
-from mutoscope.models.hub import first_line, read_config
+from mutoscope.models.hub import first_line, is_local, read_config
 from mutoscope.models.shapes import Config
 from mutoscope.models.sources import EXPERTS, fetch_all, kind_of, locate, weight_bytes
 from mutoscope.models.spec import ModelSpec
@@ -49,7 +49,13 @@ class CheckpointReader:
         self.weight_bytes = weight_bytes(spec, options, dtype.itemsize)
         if not options.skip_memory_check:
             check_host_memory(spec.name, self._sizes_when_loaded(options), on_host)
-        self._files = fetch_all(locate(spec, options))
+        sources = locate(spec, options)
+        self._opened: dict[str, StoredWeights] = {}
+        for name, file in sources.components.items():
+            if is_local(file.source) and Path(*file).is_file():  # so that a bad file is refused before any download
+                self._opened[name] = self._open(name, Path(*file))
+        self._files = fetch_all(sources)
+        self._tokenizer = _load_tokenizer(self._files.components["tokenizer"])  # now, and not after minutes of weights
 
     def _sizes_when_loaded(self, options: LoadOptions) -> dict[str, int]:
         if not self._rounds_to_fp8:
@@ -58,7 +64,7 @@ class CheckpointReader:
         return self.weight_bytes | {name: size for name, size in rounded.items() if name in EXPERTS}
 
     def tokenizer(self) -> Any:
-        return _load_tokenizer(self._files.components["tokenizer"])
+        return self._tokenizer
 
     def text_encoder(self) -> Any:
         if model := self._foreign("text_encoder", transformers.UMT5EncoderModel):
@@ -84,7 +90,7 @@ class CheckpointReader:
         name = EXPERTS[index]
         if model := self._foreign(name, diffusers.WanTransformer3DModel):
             return Transformer.adopt(model)
-        stored = self._stored(name, self._spec.weights.key if self._spec.weights else "")
+        stored = self._stored(name)
         from_shapes = functools.partial(shapes.transformer_config, head_size=self._spec.dims.head_size)
         config = self._config(name, stored, from_shapes)
         if not self._files.configs and shapes.transformer_dims(config) != self._spec.dims:
@@ -112,8 +118,12 @@ class CheckpointReader:
             return read_config(self._files.configs / "scheduler/scheduler_config.json")
         return _WAN_SCHEDULER
 
-    def _stored(self, name: str, key: str = "") -> StoredWeights:
-        return StoredWeights(self._files.components[name], kind_of(name), key)
+    def _stored(self, name: str) -> StoredWeights:
+        return self._opened.pop(name, None) or self._open(name, self._files.components[name])
+
+    def _open(self, name: str, path: Path) -> StoredWeights:
+        weights = self._spec.weights
+        return StoredWeights(path, kind_of(name), weights.key if weights else "")
 
     def _config(self, name: str, stored: StoredWeights, from_shapes: Callable[[Entries], Config]) -> Config:
         """The component's own, or else the model's, or else what the shapes say."""

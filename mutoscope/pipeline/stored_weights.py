@@ -54,12 +54,12 @@ class StoredWeights:
     def plain(self, name: str, dtype: torch.dtype) -> Tensor:
         entry = self.entries[name]
         if self.is_quantized(name):
-            return self.packed(name).unpack(torch.float32).reshape(entry.shape).to(dtype)
-        tensor = self._files.read(entry)
+            return self.packed(name).unpack(dtype).reshape(entry.shape)
         scale = self._scale(name)
-        if scale is not None:
-            tensor = (tensor.reshape(len(scale), -1) * scale).reshape(entry.shape)
-        return tensor.to(dtype)
+        if scale is None:
+            return self._files.read(entry, dtype)
+        rows = self._files.read(entry).reshape(len(scale), -1)
+        return (rows * scale).reshape(entry.shape).to(dtype)
 
     def packed(self, name: str) -> Packed:
         entry = self.entries[name]

@@ -43,18 +43,18 @@ class TensorFiles:
                 add_shard(entries, self._pickles[file].entries())
         self.entries: Entries = entries
 
-    def read(self, entry: Entry) -> Tensor:
-        """As it is stored. GGUF's quantised blocks come as flat bytes."""
+    def read(self, entry: Entry, dtype: torch.dtype | None = None) -> Tensor:
+        """By default as it is stored. GGUF's quantised blocks come as flat bytes."""
         if entry.file in self._pickles:
-            tensor = self._pickles[entry.file].read(entry.key)
+            tensor = self._pickles[entry.file].read(entry.key, dtype)
         elif entry.offset is not None:
             tensor = _read_gguf(entry, entry.offset)
         else:
             with reading(entry.file), safe_open(entry.file, "pt", backend="pread") as file:
                 tensor = file.get_tensor(entry.key)
         if entry.third is not None:
-            return tensor.chunk(3)[entry.third].clone()
-        return tensor
+            tensor = tensor.chunk(3)[entry.third].clone()
+        return tensor.to(dtype or tensor.dtype)
 
 
 def _read_gguf(entry: Entry, offset: int) -> Tensor:
@@ -80,9 +80,10 @@ class _Pickle:
             for key, tensor in self._state.items()
         }
 
-    def read(self, key: str) -> Tensor:
-        tensor = self._state[key].clone(memory_format=torch.contiguous_format)
-        self._read_since_mapping += tensor.nbytes
+    def read(self, key: str, dtype: torch.dtype | None) -> Tensor:
+        mapped = self._state[key]
+        tensor = mapped.to(dtype or mapped.dtype, copy=True, memory_format=torch.contiguous_format)
+        self._read_since_mapping += mapped.nbytes
         if self._mapped and self._read_since_mapping > max(self._size / _MAPPINGS, 2**24):
             self._state = self._load()
             self._read_since_mapping = 0

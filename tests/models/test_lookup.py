@@ -1,10 +1,13 @@
 import json
 import shutil
+from dataclasses import asdict, replace
 
 import pytest
 
-from mutoscope import ModelError
-from mutoscope.models.lookup import find_model
+from mutoscope import ModelError, RequestError
+from mutoscope.models.lookup import find_model, served_as
+from mutoscope.models.spec import spec_from_json
+from mutoscope.models.table import MODELS
 
 
 def test_a_hub_id_finds_its_row():
@@ -28,3 +31,52 @@ def test_a_local_copy_of_a_known_checkpoint_takes_its_defaults(tiny, tmp_path):
 def test_an_unknown_name_gets_a_hint(name, hint):
     with pytest.raises(ModelError, match=hint):
         find_model(name)
+
+
+def real_configs(tiny, family, folder, pipeline=None, shift=3.0, **transformer):
+    shutil.copytree(tiny(family)[1], folder, ignore=shutil.ignore_patterns("*.safetensors"))
+    changes = {
+        "transformer/config.json": {"attention_head_dim": 128, "text_dim": 4096, **transformer},
+        "scheduler/scheduler_config.json": {"flow_shift": shift},
+        "model_index.json": {"_class_name": pipeline} if pipeline else {},
+    }
+    for name, change in changes.items():
+        (folder / name).write_text(json.dumps(json.loads((folder / name).read_text()) | change))
+    return str(folder)
+
+
+@pytest.mark.parametrize("name", ["FastWan2.1-T2V-1.3B-Diffusers", "Wan2.1-T2V-1.3B-Diffusers", "mine"])
+@pytest.mark.parametrize(("pipeline", "alias"), [("WanDMDPipeline", "fastwan-1.3b"), ("WanPipeline", "wan2.1-1.3b")])
+def test_contents_choose_the_recipe_whatever_the_name(tiny, tmp_path, caplog, name, pipeline, alias):
+    folder = real_configs(tiny, "t2v", tmp_path / name, pipeline, num_attention_heads=12, num_layers=30, ffn_dim=8960)
+    with caplog.at_level("INFO", "mutoscope"):
+        assert find_model(folder) == replace(MODELS[alias], name=folder, source=folder)
+    assert f"the recipe of {alias}: {MODELS[alias].steps} steps" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("name", "shift", "height"),
+    [("mine", 3.0, 480), ("mine", 5.0, 720), ("Wan2.1-I2V-14B-720P-Diffusers", 3.0, 720), ("not-720P", 3.0, 480)],
+)
+def test_the_two_image_models_are_told_apart(tiny, tmp_path, name, shift, height):
+    large = {"num_attention_heads": 40, "num_layers": 40, "ffn_dim": 13824}
+    assert find_model(real_configs(tiny, "i2v", tmp_path / name, shift=shift, **large)).size[1] == height
+
+
+def test_the_wan_teams_own_hub_id_runs_as_its_alias():
+    assert find_model("Wan-AI/Wan2.1-T2V-1.3B") == MODELS["wan2.1-1.3b"]
+
+
+def test_a_served_name_may_not_be_another_alias():
+    assert served_as(MODELS["demo"], "house-style").name == "house-style"
+    with pytest.raises(RequestError, match="served_model_name"):
+        served_as(MODELS["demo"], "wan2.2-5b")
+
+
+@pytest.mark.parametrize("spec", MODELS.values(), ids=MODELS)
+def test_a_row_survives_json_and_so_does_one_without_the_newer_fields(spec):
+    row = json.loads(json.dumps(asdict(spec)))
+    assert spec_from_json(row) == spec
+    older = {name: value for name, value in row.items() if name not in ("svi", "recipe", "gigabytes")}
+    older["causal"] = row["causal"] and row["causal"][:4]
+    assert spec_from_json(older).dims == spec.dims

@@ -1,0 +1,145 @@
+"""The Wan files in a folder such as ComfyUI's, and the commands that serve them."""
+
+import os
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from mutoscope.errors import ModelError
+from mutoscope.models import shapes
+from mutoscope.models.headers import Entries
+from mutoscope.models.layouts import split_components
+from mutoscope.models.recipes import rows_shaped, shape_of_tensors
+from mutoscope.models.spec import ModelSpec
+from mutoscope.options.files import WEIGHT_SUFFIXES
+
+_LORA_KEY = re.compile(r"blocks[._]\d+[._](self_attn|cross_attn|ffn)[._].*(lora|lokr)")
+_SHARD = re.compile(r"-\d{5}-of-\d{5}\.")
+_CLIP_WIDTH = 1280
+
+
+class Found(NamedTuple):
+    path: Path
+    kind: str  # a component, "all-in-one", "lora", or "unusable"
+    storage: str = ""
+    note: str = ""
+    components: dict[str, Entries] = {}  # noqa: RUF012
+
+
+def find_files(folder: Path, read: Callable[[Path], Entries]) -> list[Found]:
+    """By their contents. Other models' files are left out."""
+    found = []
+    for path in _weight_files(folder):
+        try:
+            item = _identify(path, read(path))
+        except ModelError as error:
+            item = Found(path, "unusable", note=str(error))
+        if item:
+            found.append(item)
+    return found
+
+
+def _weight_files(folder: Path) -> Iterator[Path]:
+    """Links are followed, since people keep large files on other disks."""
+    models = next((path for path in (folder / "ComfyUI/models", folder / "models") if path.is_dir()), folder)
+    seen = set()
+    for parent, folders, files in os.walk(models, followlinks=True):
+        if os.path.realpath(parent) in seen:
+            folders.clear()
+            continue
+        seen.add(os.path.realpath(parent))
+        folders[:] = sorted(name for name in folders if not name.startswith("."))
+        for name in sorted(files):
+            if name.endswith(".index.json") or (name.lower().endswith(WEIGHT_SUFFIXES) and not _SHARD.search(name)):
+                yield Path(parent, name)
+
+
+def _identify(path: Path, entries: Entries) -> Found | None:
+    components = {name: own for name, own in split_components(entries).components.items() if _is_wans(name, own)}
+    if not components:
+        if any(_LORA_KEY.search(key) for key in entries):
+            return Found(path, "lora", _storage(entries))
+        return None
+    if "transformer" in components:
+        shape = shape_of_tensors(components["transformer"])
+        note = " or ".join(row.name for row in rows_shaped(shape)) or f"no known checkpoint: {shape}"
+        kind = "all-in-one" if len(components) > 1 else "transformer"
+        return Found(path, kind, _storage(components["transformer"]), note, components)
+    kind = next(iter(components))
+    note = f"{shapes.latent_channels(components[kind])} latent channels" if kind == "vae" else ""
+    return Found(path, kind, _storage(components[kind]), note, components)
+
+
+def _is_wans(component: str, entries: Entries) -> bool:
+    if component == "text_encoder":  # a plain T5, such as Flux's, has a position bias in its first layer only
+        layers = [name for name in entries if name.endswith(".layer.0.layer_norm.weight")]
+        return len(layers) == sum(name.endswith("relative_attention_bias.weight") for name in entries)
+    if component == "image_encoder":
+        return shapes.image_encoder_config(entries)["hidden_size"] == _CLIP_WIDTH
+    if component == "transformer":
+        return "patch_embedding.bias" in entries
+    return True
+
+
+def _storage(entries: Entries) -> str:
+    """The type that takes the most room."""
+    sizes: Counter[str] = Counter()
+    for entry in entries.values():
+        sizes[entry.dtype] += entry.nbytes
+    dtype = sizes.most_common(1)[0][0]
+    if any(re.search(r"scale_weight|weight\.?_scale", name) for name in entries):
+        return f"{dtype} scaled"
+    return dtype
+
+
+def serve_commands(found: list[Found]) -> Iterator[list[str]]:
+    """One for each transformer, or pair of experts. Only their names tell experts apart, so check them."""
+    transformers = [item for item in found if "transformer" in item.components]
+    for item in transformers:
+        rows = rows_shaped(shape_of_tensors(item.components["transformer"]))
+        pair = next((row for row in rows if row.experts == 2), None)
+        singles = [row for row in rows if row.experts == 1]
+        if pair and (partner := _low_noise_partner(item, transformers)):
+            arguments = ["--model", pair.name, "--transformer", str(item.path), "--transformer-2", str(partner.path)]
+            yield _command(arguments, pair, item, found)
+        elif pair and item.kind == "all-in-one":
+            yield _command(["--model", str(item.path)], pair, item, found)
+        elif singles and not (pair and re.search("high|low", _role(item))):
+            row = next((row for row in singles if f"{row.size[1]}p" in item.path.name.lower()), singles[0])
+            yield _command(["--model", row.name, "--transformer", str(item.path)], row, item, found)
+
+
+def _role(item: Found) -> str:
+    """The end of its path, where an expert's role is written."""
+    return f"{item.path.parent.name}/{item.path.name}".lower()
+
+
+def _low_noise_partner(item: Found, transformers: list[Found]) -> Found | None:
+    if "high" not in _role(item):
+        return None
+    wanted = _role(item).replace("high", "low")
+    return next((other for other in transformers if _role(other) == wanted), None)
+
+
+def _command(arguments: list[str], spec: ModelSpec, transformer: Found, found: list[Found]) -> list[str]:
+    command = ["mutoscope", "serve", *arguments]
+    for component in ("text_encoder", "vae", "image_encoder"):
+        fitting = [item for item in found if item.kind == component and _fits(spec, component, item)]
+        if fitting and component not in transformer.components:
+            # Qwen-Image's VAE has the shapes of Wan 2.1's.
+            best = min(fitting, key=lambda item: ("qwen" in item.path.name.lower(), item.path.stat().st_size))
+            command += [f"--{component.replace('_', '-')}", str(best.path)]
+    if loras := [item.path.parent for item in found if item.kind == "lora"]:
+        command += ["--lora-dir", os.path.commonpath(loras)]
+    return command
+
+
+def _fits(spec: ModelSpec, component: str, item: Found) -> bool:
+    entries = item.components[component]
+    if component == "vae":
+        return shapes.latent_channels(entries) == spec.latent_channels
+    if component == "text_encoder":
+        return entries["encoder.final_layer_norm.weight"].shape == (spec.dims.text,)
+    return spec.clip_vision

@@ -1,0 +1,165 @@
+"""Files of Wan's real shapes, with holes for their data: only headers are read."""
+
+import json
+import math
+import shlex
+import struct
+
+import diffusers
+import pytest
+import torch
+import transformers
+from typer.testing import CliRunner
+
+from benchmarks.gpu.checkpoints import UMT5_XXL, WAN22_VAE
+from mutoscope import ModelError, RequestError
+from mutoscope.cli import app
+from mutoscope.models.lookup import find_model
+from mutoscope.models.sources import locate, weight_bytes
+from mutoscope.models.table import MODELS
+from mutoscope.options import LoadOptions
+from tests.support import layouts
+
+
+def hollow(path, state, matrices="BF16"):
+    header, end = {}, 0
+    for name, tensor in state.items():
+        dtype = matrices if tensor.ndim == 2 else "BF16"
+        start, end = end, end + math.prod(tensor.shape) * (2 if dtype == "BF16" else 1)
+        header[name] = {"dtype": dtype, "shape": list(tensor.shape), "data_offsets": [start, end]}
+    text = json.dumps(header).encode()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("wb") as file:
+        file.write(struct.pack("<Q", len(text)) + text)
+        file.truncate(8 + len(text) + end)
+
+
+def transformer(alias):
+    spec = MODELS[alias]
+    config = {"num_attention_heads": spec.dims.heads, "num_layers": 1, "ffn_dim": spec.dims.ffn}
+    config |= {"in_channels": spec.dims.channels, "out_channels": spec.latent_channels}
+    if spec.clip_vision:
+        config |= {"image_dim": 1280, "added_kv_proj_dim": 5120}
+        config["pos_embed_seq_len"] = 514 if spec.last_image == "required" else None
+    state = layouts.wan_transformer(diffusers.WanTransformer3DModel(**config))
+    return {name.replace("blocks.0", f"blocks.{n}"): t for n in range(spec.dims.layers) for name, t in state.items()}
+
+
+@pytest.fixture(scope="module")
+def comfy(tmp_path_factory):
+    root = tmp_path_factory.mktemp("Comfy UI")
+    with torch.device("meta"):
+        text, image = transformer("wan2.1-14b"), transformer("wan2.2-i2v-a14b")
+        vae = layouts.wan_vae(diffusers.AutoencoderKLWan())
+        t5 = layouts.comfy_t5(transformers.UMT5EncoderModel(transformers.UMT5Config(d_model=4096, **UMT5_XXL)))
+        clip = transformers.CLIPVisionConfig(hidden_size=1280, num_attention_heads=16, num_hidden_layers=1)
+        files = {
+            "diffusion_models/small": transformer("wan2.1-1.3b"),
+            "diffusion_models/5b": layouts.prefixed("model.diffusion_model.", transformer("wan2.2-5b")),
+            "diffusion_models/t2v_14B": text,
+            "diffusion_models/i2v_720p": transformer("wan2.1-i2v-720p"),
+            "diffusion_models/flf2v": transformer("wan2.1-flf2v"),
+            "diffusion_models/i2v_HIGH_noise": image,
+            "diffusion_models/i2v_LOW_noise": image,
+            "diffusion_models/t2v_high_noise": text,
+            "diffusion_models/vace": text | {"vace_patch_embedding.bias": torch.ones(1)},
+            "checkpoints/merge": layouts.prefixed("model.diffusion_model.", image) | layouts.prefixed("vae.", vae),
+            "checkpoints/sdxl": {"model.diffusion_model.input_blocks.0.0.weight": torch.ones(1)},
+            "text_encoders/umt5": t5,
+            "text_encoders/t5xxl": {k: v for k, v in t5.items() if "attention_bias" not in k or ".block.0." in k},
+            "vae/qwen_image_vae": vae,
+            "vae/wan_2.1_vae": vae,
+            "vae/wan2.2_vae": layouts.wan_vae(diffusers.AutoencoderKLWan(**WAN22_VAE)),
+            "clip_vision/h": transformers.CLIPVisionModel(clip).state_dict(),
+            "loras/style": {"diffusion_model.blocks.0.self_attn.q.lora_A.weight": torch.ones(1, 1)},
+        }
+    for name, state in files.items():
+        hollow(root / "models" / f"{name}.safetensors", state, "F8_E4M3" if "noise" in name else "BF16")
+    (root / "models/vae/half.safetensors").write_bytes(b"\x10" * 8 + b"{")
+    (root / "models/loop").symlink_to(root / "models")
+    return lambda name: root / "models" / f"{name}.safetensors"
+
+
+@pytest.mark.parametrize(
+    ("name", "second", "alias", "experts"),
+    [
+        ("diffusion_models/small", None, "wan2.1-1.3b", 1),
+        ("diffusion_models/5b", None, "wan2.2-5b", 1),
+        ("diffusion_models/i2v_720p", None, "wan2.1-i2v-480p", 1),
+        ("diffusion_models/flf2v", None, "wan2.1-flf2v", 1),
+        ("diffusion_models/i2v_HIGH_noise", "diffusion_models/i2v_LOW_noise", "wan2.2-i2v-a14b", 2),
+        ("diffusion_models/t2v_high_noise", "diffusion_models/t2v_14B", "wan2.2-t2v-a14b", 2),
+        ("checkpoints/merge", None, "wan2.2-i2v-a14b", 1),
+    ],
+)
+def test_shapes_settle_the_family(comfy, name, second, alias, experts):
+    options = LoadOptions(transformer_2=second and comfy(second))
+    spec = find_model(str(comfy(name)), options)
+    assert (spec.recipe, spec.experts, spec.steps) == (alias, experts, MODELS[alias].steps)
+    sources = locate(spec, options).components
+    assert sources["transformer"].path == comfy(name).name and sources["text_encoder"].source == MODELS[alias].source
+
+
+@pytest.mark.parametrize(
+    ("model", "options", "message"),
+    [
+        ("diffusion_models/t2v_14B", {}, "add --transformer-2 .* --model wan2.1-14b --transformer"),
+        ("diffusion_models/i2v_HIGH_noise", {}, "add --transformer-2"),
+        ("diffusion_models/vace", {}, "not supported: it adds vace_patch_embedding"),
+        ("diffusion_models/absent", {}, "there is no file"),
+        ("vae/wan_2.1_vae", {}, "It suits --vae"),
+        ("wan2.2-5b", {"transformer": "diffusion_models/small"}, "It suits --model wan2.1-1.3b"),
+        ("wan2.2-t2v-a14b", {"vae": "vae/wan2.2_vae"}, "48 latent channels.* needs 16"),
+        ("wan2.2-5b", {"text_encoder": "clip_vision/h"}, "It suits --image-encoder"),
+        ("wan2.2-5b", {"transformer_2": "diffusion_models/5b"}, "transformer_2: wan2.2-5b has no such"),
+        ("wan2.2-5b", {"vae": "vae/absent"}, "vae: there is no"),
+        ("wan2.2-5b", {"model_dir": "vae/wan2.2_vae"}, "not a folder"),
+    ],
+)
+def test_otherwise_the_message_says_what_to_do(comfy, model, options, message):
+    model = model if model in MODELS else str(comfy(model))
+    with pytest.raises((ModelError, RequestError), match=message):
+        find_model(model, LoadOptions(**{option: comfy(name) for option, name in options.items()}))
+
+
+def test_experts_that_look_swapped_get_a_warning(comfy, caplog):
+    high, low = comfy("diffusion_models/i2v_HIGH_noise"), comfy("diffusion_models/i2v_LOW_noise")
+    find_model("wan2.2-i2v-4step", LoadOptions(transformer=high, transformer_2=low))
+    assert "swapped" not in caplog.text
+    find_model("wan2.2-i2v-4step", LoadOptions(transformer=low, transformer_2=high))
+    assert "swapped" in caplog.text
+
+
+def test_quantised_files_count_at_their_own_size(comfy):
+    sizes = weight_bytes(
+        MODELS["wan2.2-i2v-a14b"], LoadOptions(transformer=comfy("diffusion_models/i2v_HIGH_noise")), 2
+    )
+    gigabytes = {name: round(size / 1e9, 1) for name, size in sizes.items()}
+    assert gigabytes == {"transformer": 14.3, "transformer_2": 28.6, "text_encoder": 11.4, "vae": 0.5}
+
+
+def test_a_comfyui_folder_is_listed_with_commands_that_hold(comfy):
+    root = comfy("x").parents[1]
+    listing = CliRunner().invoke(app, ["models", str(root)], catch_exceptions=False).stdout
+    assert "sdxl" not in listing and "t5xxl" not in listing
+    assert "half downloaded" in listing and "vace_patch_embedding" in listing
+    served = {}
+    for words in (shlex.split(line) for line in listing.splitlines() if line.startswith("mutoscope serve")):
+        flags = {flag[2:].replace("-", "_"): value for flag, value in zip(words[2::2], words[3::2], strict=True)}
+        model, options = flags.pop("model"), LoadOptions(**flags)
+        spec = find_model(model, options)
+        sources = locate(spec, options).components
+        assert [name for name, file in sources.items() if not file.source.startswith(str(root))] == ["tokenizer"]
+        assert "qwen" not in sources["vae"].path and options.lora_dir == root / "models/loras"
+        served[sources["transformer"].path.removesuffix(".safetensors")] = spec.recipe or spec.name
+    assert served == {
+        "small": "wan2.1-1.3b",
+        "5b": "wan2.2-5b",
+        "t2v_14B": "wan2.1-14b",
+        "i2v_720p": "wan2.1-i2v-720p",
+        "flf2v": "wan2.1-flf2v",
+        "i2v_HIGH_noise": "wan2.2-i2v-a14b",
+        "merge": "wan2.2-i2v-a14b",
+    }
+    rows = CliRunner().invoke(app, ["models", str(root), "--json"]).stdout.splitlines()
+    assert sum(json.loads(row)["command"] is not None for row in rows) == len(served) + 1  # and the low-noise expert
