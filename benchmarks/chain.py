@@ -10,13 +10,14 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import imageio_ffmpeg
 import numpy as np
 import torch
-from PIL import Image, ImageDraw
+from PIL import Image
 from torch import Tensor
 
+from benchmarks.footage import read_frames
 from benchmarks.measure import CPU, describe, resident_peak, seconds
+from benchmarks.strips import draw_strips
 from mutoscope import Engine, VideoRequest, render_to_file
 from mutoscope.events import Pixels
 from mutoscope.models.plan import clip_spans
@@ -43,13 +44,6 @@ def tinted(engine: Engine, gain: float) -> Iterator[None]:
         del vae.decode
 
 
-def read(path: Path) -> Pixels:
-    """With ffmpeg's default conversion, as imageio does."""
-    reader = imageio_ffmpeg.read_frames(str(path))
-    width, height = next(reader)["size"]
-    return np.stack([np.frombuffer(frame, np.uint8).reshape(height, width, 3) for frame in reader])
-
-
 def usual_recipe() -> Callable[[Scene, int, int], Pixels]:
     """diffusers, `export_to_video`, and the last frame read back. The doubled frame is dropped, as people do."""
     from diffusers import WanImageToVideoPipeline, WanPipeline
@@ -60,7 +54,8 @@ def usual_recipe() -> Callable[[Scene, int, int], Pixels]:
     options = {"height": 64, "width": 64, "num_frames": SPEC.frames, "num_inference_steps": SPEC.steps}
 
     def render(scene: Scene, seed: int, count: int) -> Pixels:
-        generator, frames = torch.Generator().manual_seed(seed), list[Pixels]()
+        generator = torch.Generator().manual_seed(seed)
+        frames: list[Pixels] = []
         with tempfile.TemporaryDirectory() as folder:
             while len(frames) < count:
                 pipeline, given = (later, {"image": Image.fromarray(frames[-1])}) if frames else (first, {})
@@ -69,7 +64,7 @@ def usual_recipe() -> Callable[[Scene, int, int], Pixels]:
                     prompt=scene.prompt, guidance_scale=SPEC.guidance, generator=generator, **given, **options
                 )
                 export_to_video(clip.frames[0], f"{folder}/clip.mp4", fps=SPEC.fps)
-                frames.extend(read(Path(folder, "clip.mp4"))[bool(frames) :])
+                frames.extend(read_frames(Path(folder, "clip.mp4"))[bool(frames) :])
         return np.stack(frames[:count])
 
     return render
@@ -77,7 +72,8 @@ def usual_recipe() -> Callable[[Scene, int, int], Pixels]:
 
 def measure(frames: Pixels, scene: Scene) -> list[float]:
     """From the pixels, and not from the product's own report."""
-    x, edge = frames.astype(np.float32), round(0.15 * len(frames))
+    x = frames.astype(np.float32)
+    edge = round(0.15 * len(frames))
     changes = np.abs(np.diff(x, axis=0)).mean((1, 2, 3))
     sharpness = np.sqrt(sum(np.square(np.diff(x, axis=axis)).mean((1, 2, 3)) for axis in (1, 2)))
     seams = [start - 1 for start, _, carried in clip_spans(SPEC, len(frames), 1, False) if carried]
@@ -90,8 +86,9 @@ def measure(frames: Pixels, scene: Scene) -> list[float]:
     ]
 
 
-def drift(seeds: int, length: int, picture: Path | None) -> None:
-    engine, count = Engine.load("demo", device="cpu"), length * SPEC.fps
+def drift(seeds: int, length: int, picture: Path | None, only: list[str] | None) -> None:
+    engine = Engine.load("demo", device="cpu")
+    count = length * SPEC.fps
 
     def ours(gain: float = 1, correction: float = 1) -> Callable[[Scene, int, int], Pixels]:
         def render(scene: Scene, seed: int, count: int) -> Pixels:
@@ -112,30 +109,17 @@ def drift(seeds: int, length: int, picture: Path | None) -> None:
         f"{f'mean (worst) of {seeds} seeds':30} colour, levels  sharpness, %    motion, %       worst seam      right"
     )
     strips = {}
-    for name, render in contenders.items():
+    for name in only or contenders:
+        render = contenders[name]
         scenes = [SCENES[(1 + 37 * seed) % len(SCENES)] for seed in range(seeds)]
         videos = [render(scene, seed, count) for seed, scene in enumerate(scenes)]
         table = np.array([measure(video, scene) for video, scene in zip(videos, scenes, strict=True)])
         figures = (f"{f'{column.mean():.2f} ({column.max():.2f})':15}" for column in table.T[:4])
         print(f"{name:30}", *figures, f"{table[:, 4].sum():.0f}/{seeds}", flush=True)
-        strips[name] = [video[np.linspace(0, count - 1, 13).astype(int)] for video in videos[:2]]
+        strips[name] = videos[:2]
     if picture:
-        draw({name: strips[name] for name in ("the usual recipe", "Mutoscope")}, length, picture)
-
-
-def draw(strips: dict[str, list[Pixels]], length: int, path: Path) -> None:
-    rows = [
-        (name, strip) for pair in zip(*strips.values(), strict=True) for name, strip in zip(strips, pair, strict=True)
-    ]
-    sheet = Image.new("RGB", (120 + 13 * 66, 20 + 66 * len(rows) + 8), "#e8e6e1")
-    pen = ImageDraw.Draw(sheet)
-    for row, (name, strip) in enumerate(rows):
-        top = 20 + 66 * row + 8 * (row // 2)
-        pen.text((6, top + 24), name, "black", font_size=13)
-        for column, frame in enumerate(strip):
-            pen.text((120 + 66 * column, 3), f"{column * length / 12:g} s", "black", font_size=12)
-            sheet.paste(Image.fromarray(frame), (120 + 66 * column, top))
-    sheet.save(path)
+        rows = [(name, strips[name][index]) for index in range(2) for name in ("the usual recipe", "Mutoscope")]
+        draw_strips(rows, 13, SPEC.fps, picture)
 
 
 def one_length(length: int) -> None:
@@ -161,13 +145,18 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=8)
     parser.add_argument("--seconds", type=int, default=60)
     parser.add_argument("--picture", type=Path, help="write the two side by side here")
+    parser.add_argument("--only", nargs="+", metavar="ROW", help="these rows of the table")
     parser.add_argument("--cost", action="store_true", help="time and memory against length, in place of drift")
     parser.add_argument("--one", type=int, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.one:
-        return one_length(args.one)
+        one_length(args.one)
+        return
     print(describe(CPU))
-    return cost(args.seconds) if args.cost else drift(args.seeds, args.seconds, args.picture)
+    if args.cost:
+        cost(args.seconds)
+    else:
+        drift(args.seeds, args.seconds, args.picture, args.only)
 
 
 if __name__ == "__main__":

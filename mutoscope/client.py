@@ -36,10 +36,21 @@ class Client:
         self._http = httpx.Client(base_url=f"{self._root}/v1", headers=self._headers, timeout=300)
 
     def create(
-        self, request: VideoRequest | str | None = None, *, idempotency_key: str | None = None, **fields: Any
+        self,
+        request: VideoRequest | str | None = None,
+        *,
+        idempotency_key: str | None = None,
+        reuse: Id | None = None,
+        **fields: Any,
     ) -> VideoObject:
-        """From a request, a prompt, or a request's fields. Images are read here and sent."""
-        return self._submit("videos", wire_fields(request, fields), idempotency_key)
+        """From a request, a prompt, or a request's fields. Images are read here and sent.
+
+        `reuse` is an earlier storyboard, whose unchanged shots are not rendered again.
+        """
+        body = wire_fields(request, fields)
+        if reuse is not None:
+            body["reuse"] = _id(reuse)
+        return self._submit("videos", body, idempotency_key)
 
     def extend(
         self,
@@ -172,7 +183,7 @@ def wire_fields(request: VideoRequest | str | None, fields: dict[str, Any]) -> d
     given = request.model_dump(exclude_unset=True) if isinstance(request, VideoRequest) else {"prompt": request}
     checked = parse_request(given | fields)
     images = {field: _data_url(image_bytes(source, field)) for field, source in checked._images().items()}
-    return checked.model_dump(mode="json", exclude_unset=True, exclude=set(images)) | images
+    return checked._with_images(images).model_dump(mode="json", exclude_unset=True)
 
 
 def _data_url(data: bytes) -> str:

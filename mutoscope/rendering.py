@@ -38,7 +38,8 @@ def render_to_file(
     """Encode frames as they come. The file appears whole, or not at all.
 
     `extend` is a video file that the output begins with. With `resume`, finished clips wait in `OUTPUT.clips`
-    until the file is whole, so that the same call can go on after an interruption.
+    until the file is whole, so that the same call can go on after an interruption. A storyboard's stay
+    there, so that an edit renders only what it changes.
     """
     output = Path(output)
     prepare_output(output)
@@ -67,8 +68,10 @@ def render_to_file(
         if report["frames"] == 0:
             raise RenderError("it was stopped before its first frame", "cancelled")
 
-    if isinstance(store, ClipFolder):
+    if isinstance(store, ClipFolder) and not planned.shots:
         store.clear()
+    elif isinstance(store, ClipFolder) and report["frames"] == planned.num_frames:
+        store.clear(keep_used=True)
     if report.get("resumed_clips"):
         discard_partials(output)
     return report

@@ -11,6 +11,7 @@ class ClipReport(TypedDict):
     frames: int
     brightness: float
     colour: list[float]
+    drift: list[float]  # of tracked points
     contrast: float
     sharpness: float
     motion: float | None
@@ -22,6 +23,14 @@ class DriftReport(TypedDict):
     clips: list[ClipReport]
     colour_shift: list[float]
     warnings: list[str]
+
+
+class ShotReport(TypedDict):
+    shot: int
+    start: int
+    frames: int
+    seed: int
+    reused: bool
 
 
 class Report(TypedDict, total=False):
@@ -39,6 +48,7 @@ class Report(TypedDict, total=False):
     cached_steps: int
     lora: list[dict[str, Any]]
     drift: DriftReport | None
+    shots: list[ShotReport]  # of a storyboard
     resumed_clips: int  # of a chain
     blocks: int  # of a causal model
     warnings: list[str]

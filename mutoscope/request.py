@@ -5,70 +5,35 @@ import hashlib
 import re
 import secrets
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, cast
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from mutoscope.errors import RequestError
 from mutoscope.fields import field_table, fields_of_kind, option
+from mutoscope.values import Guidance, Image, Number, Prompt, Seed, Share, Side, Size, Text, Whole
 
-MAX_SIDE = 8192
-
-
-def _storable(text: str) -> str:
-    if re.search("[\0\ud800-\udfff]", text):
-        raise ValueError("must be valid Unicode text, without NUL characters")
-    return text
-
-
-def _not_blank(text: str) -> str:
-    if not text.strip():
-        raise ValueError("must not be empty")
-    return text
-
-
-def _not_boolean(value: Any) -> Any:
-    if isinstance(value, bool):
-        raise ValueError("must be a number")
-    return value
-
-
-def _even(side: int) -> int:
-    if side % 2 or not 2 <= side <= MAX_SIDE:
-        raise ValueError(f"width and height must be even numbers from 2 to {MAX_SIDE}, not {side}")
-    return side
-
-
-def _size(text: str) -> str:
-    match = re.fullmatch(r"\s*([0-9]{1,9})\s*[xX×*]\s*([0-9]{1,9})\s*", text)
-    if not match:
-        raise ValueError(f"must be WIDTHxHEIGHT, such as 832x480, not {text[:40]!r}")
-    return "x".join(str(_even(int(side))) for side in match.groups())
-
-
-Text = Annotated[str, AfterValidator(_storable)]
-Prompt = Annotated[Text, AfterValidator(_not_blank)]
-Whole = Annotated[int, BeforeValidator(_not_boolean)]
-Number = Annotated[float, BeforeValidator(_not_boolean)]
-Side = Annotated[Whole, AfterValidator(_even)]
-Seed = Annotated[int, Field(ge=0, le=2**63 - 1), BeforeValidator(_not_boolean)]
-Guidance = Annotated[float, Field(ge=0, le=100), BeforeValidator(_not_boolean)]
-Share = Annotated[float, Field(gt=0, le=1), BeforeValidator(_not_boolean)]
-Size = Annotated[str, AfterValidator(_size)]
-Image = str | Path | bytes  # a path, a data URL, or an image file's bytes
 SamplerName = Literal["checkpoint", "euler", "renoise"]
+_CLOSE = 0.72  # how like a known name an unknown one must be, for a suggestion
 _TARGETS = {"all": "both", "transformer": "high", "high_noise": "high", "transformer_2": "low", "low_noise": "low"}
+
+
+def _path_as_text(name: Any) -> Any:
+    return str(name) if isinstance(name, Path) else name
+
+
+def _target(name: Any) -> Any:
+    return _TARGETS.get(str(name), name or "both")
 
 
 class Lora(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
-    name: Annotated[Prompt, BeforeValidator(lambda name: str(name) if isinstance(name, Path) else name)]
+    name: Annotated[Prompt, BeforeValidator(_path_as_text)]
     scale: Number = Field(1.0, ge=-100, le=100)
-    target: Annotated[Literal["both", "high", "low"], BeforeValidator(lambda t: _TARGETS.get(str(t), t or "both"))] = (
-        "both"
-    )
+    target: Annotated[Literal["both", "high", "low"], BeforeValidator(_target)] = "both"
 
     @model_validator(mode="before")
     @classmethod
@@ -78,6 +43,35 @@ class Lora(BaseModel):
             return value
         parts = re.fullmatch(r"(?P<name>.*?)(:(?P<scale>[-+]?[0-9.]+))?(:(?P<target>both|high|low))?", str(value), re.S)
         return {key: part for key, part in cast(re.Match[str], parts).groupdict().items() if part is not None}
+
+
+class Shot(BaseModel):
+    """One part of a storyboard. It is a clip long, unless it gives a length."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    prompt: Prompt
+    seconds: Number | None = Field(None, gt=0, le=1e6)
+    num_frames: Whole | None = Field(None, ge=1, le=10**9)
+    seed: Seed = None
+    input_reference: Image | None = Field(None, repr=False)
+    last_image: Image | None = Field(None, repr=False)
+    cut: bool = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_fields(cls, fields: Any) -> Any:
+        if isinstance(fields, str):
+            return {"prompt": fields}
+        if not isinstance(fields, Mapping):
+            return fields
+        for name in fields:
+            if name not in cls.model_fields:
+                raise ValueError(f"unknown field {_shown(name)!r}; a shot has {', '.join(cls.model_fields)}")
+        return {name: value for name, value in fields.items() if value is not None}
+
+    def _continues(self, follows_another: bool) -> bool:
+        return follows_another and not self.cut and self.input_reference is None
 
 
 def _listed(value: Any) -> Any:
@@ -95,6 +89,9 @@ class VideoRequest(BaseModel):
 
     prompt: Prompt
     prompts: Prompts = option([], "--then", "The next clip's prompt. Repeats; the last carries on.", max_length=1000)
+    shots: list[Shot] | None = option(
+        None, "--shots", "A storyboard, in place of the prompt: a file that lists shots.", min_length=1, max_length=1000
+    )
     negative_prompt: Text | None = option(None, "--negative-prompt", "What to steer away from.")
     model: Text | None = option(None, "--model", "Alias, hub id or folder. See `mutoscope models`.")
 
@@ -105,7 +102,7 @@ class VideoRequest(BaseModel):
     num_frames: Whole | None = option(None, "--frames", "Length in frames.", ge=1, le=10**9)
     fps: Number | None = option(None, "--fps", "Playback rate.", ge=1, le=240)
 
-    seed: Seed | None = option(None, "--seed", "Drawn and reported when unset.")
+    seed: Seed = option(None, "--seed", "Drawn and reported when unset, or -1.")
     num_inference_steps: Whole | None = option(None, "--steps", "Denoising steps.", ge=1, le=1000)
     guidance_scale: Guidance | None = option(None, "--guidance", "Guidance scale; 1 turns it off.", ["cfg"])
     guidance_scale_2: Guidance | None = option(None, "--guidance-2", "The low-noise expert's guidance scale.")
@@ -129,6 +126,9 @@ class VideoRequest(BaseModel):
     )
     attention_int8: bool | None = option(None, "--attention-int8", "Multiply sparse queries and keys in 8 bits.")
 
+    context_frames: Whole | None = option(
+        None, "--context-frames", "Frames carried over a seam. Default what the checkpoint was trained for.", ge=1
+    )
     drift_correction: Number = option(1.0, "--drift-correction", "From 0 (off) to 1, the default.", ge=0, le=1)
     priority: Whole = Field(0, ge=-1000, le=1000)
 
@@ -139,12 +139,28 @@ class VideoRequest(BaseModel):
             return fields
         for name in fields:
             if name not in cls.model_fields:
-                shown = str(name)[:60].encode(errors="replace").decode()
-                raise RequestError(f"unknown field; did you mean {nearest_field(shown)!r}?", shown)
+                nearest = nearest_field(_shown(name))
+                hint = f"; did you mean {nearest!r}?" if nearest else ""
+                raise RequestError(f"unknown field{hint}", _shown(name))
         given = {name: value for name, value in fields.items() if value is not None}
-        if "prompt" not in given and (prompts := _listed(given.get("prompts", []))):
-            given["prompt"], *given["prompts"] = prompts
+        if "prompt" not in given and "shots" in given:
+            given["prompt"] = _first_prompt(given["shots"])
+        prompts = _listed(given.get("prompts", []))
+        if "prompt" not in given and prompts:
+            given["prompt"] = prompts[0]
+            given["prompts"] = prompts[1:]
         return given
+
+    @model_validator(mode="after")
+    def _shots_stand_alone(self) -> Self:
+        if not self.shots:
+            return self
+        if self.prompts or self.prompt != self.shots[0].prompt:
+            raise RequestError("take the place of prompt and prompts; give one or the other", "shots")
+        for field in IMAGES:
+            if getattr(self, field) is not None:
+                raise RequestError("in a storyboard, give the image to one of the shots", field)
+        return self
 
     @model_validator(mode="after")
     def _one_size(self) -> Self:
@@ -165,7 +181,22 @@ class VideoRequest(BaseModel):
         return parse_request(dict(self) | changes)
 
     def _images(self) -> dict[str, Image]:
-        return {field: source for field in IMAGES if (source := getattr(self, field)) is not None}
+        """By field. A shot's are named like `shots.0.input_reference`."""
+        images = {field: getattr(self, field) for field in IMAGES}
+        for number, shot in enumerate(self.shots or ()):
+            images |= {f"shots.{number}.{field}": getattr(shot, field) for field in IMAGES}
+        return {name: source for name, source in images.items() if source is not None}
+
+    def _with_images(self, images: Mapping[str, Image]) -> Self:
+        """A copy with these in place of those that `_images` names so."""
+        changes: dict[str, Any] = {field: images[field] for field in IMAGES if field in images}
+        if self.shots:
+            changes["shots"] = []
+            for number, shot in enumerate(self.shots):
+                names = {field: f"shots.{number}.{field}" for field in IMAGES}
+                own = {field: images[name] for field, name in names.items() if name in images}
+                changes["shots"].append(shot.model_copy(update=own))
+        return self.model_copy(update=changes)
 
 
 FIELDS = field_table(VideoRequest)
@@ -194,11 +225,27 @@ class ResolvedRequest(VideoRequest):
 
     def _settings(self) -> dict[str, Any]:
         """As JSON, with an image's digest in place of its bytes."""
-        settings = self.model_dump(mode="json", exclude=set(self._images()))
-        for field, source in self._images().items():
-            data = source.encode(errors="replace") if isinstance(source, str) and source.startswith("data:") else source
-            settings[field] = f"sha256:{hashlib.sha256(data).hexdigest()}" if isinstance(data, bytes) else str(data)
-        return settings
+        names = {field: _image_name(source) for field, source in self._images().items()}
+        return self._with_images(names).model_dump(mode="json")
+
+
+def _image_name(source: Image) -> str:
+    if isinstance(source, str) and source.startswith("data:"):
+        source = source.encode(errors="replace")
+    if isinstance(source, bytes):
+        return f"sha256:{hashlib.sha256(source).hexdigest()}"
+    return str(source)
+
+
+def _first_prompt(shots: Any) -> str:
+    """A storyboard goes by its first shot's prompt. If that shot is bad, its own check says why."""
+    with suppress(ValidationError, TypeError, LookupError):
+        return Shot.model_validate(shots[0]).prompt
+    return "-"
+
+
+def _shown(name: Any) -> str:
+    return str(name)[:60].encode(errors="replace").decode()
 
 
 def draw_seed() -> int:
@@ -210,22 +257,29 @@ def rough_work(settings: Mapping[str, Any]) -> float:
     return settings["num_inference_steps"] * settings["num_frames"] * settings["width"] * settings["height"]
 
 
-def nearest_field(name: str, cutoff: float = 0.0) -> str | None:
+def nearest_field(name: str, cutoff: float = _CLOSE) -> str | None:
     matches = difflib.get_close_matches(name.lower(), FIELD_NAMES, 1, cutoff)
     return FIELD_NAMES[matches[0]] if matches else None
 
 
 def problems(error: ValidationError) -> list[RequestError]:
     """pydantic's findings, each naming its field and what is allowed."""
-    found = []
-    for item in error.errors(include_url=False):
-        cause = item.get("ctx", {}).get("error")
-        message = str(cause) if cause else item["msg"].replace("Input should", "must").replace("Field req", "is req")
-        param = str(item["loc"][0]) if item["loc"] else None
-        if param == "lora" and len(item["loc"]) > 2:
-            message = f"{item['loc'][2]}: {message}"
-        found.append(cause if isinstance(cause, RequestError) else RequestError(message, param))
-    return found
+    return [_problem(item) for item in error.errors(include_url=False)]
+
+
+def _problem(item: Any) -> RequestError:
+    cause = item.get("ctx", {}).get("error")
+    if isinstance(cause, RequestError):
+        return cause
+    message = item["msg"].replace("Input should", "must").replace("Field required", "is required")
+    if cause:
+        message = str(cause)
+    param, *inner = item["loc"] or [None]
+    if param in ("lora", "shots") and len(inner) > 1:
+        message = f"{inner[1]}: {message}"
+    if param == "shots" and inner:
+        message = f"shot {inner[0] + 1}: {message}"
+    return RequestError(message, param)
 
 
 def parse_request(fields: Mapping[str, Any]) -> VideoRequest:

@@ -1,6 +1,7 @@
 from contextlib import suppress
 
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
@@ -109,3 +110,23 @@ def test_a_setting_that_the_checkpoint_ignores_is_named(model, fields, ignored):
 def test_the_report_carries_what_was_ignored(demo):
     request = VideoRequest(prompt="a", negative_prompt="b", guidance_scale=1, num_frames=1, num_inference_steps=1)
     assert demo.render(request).report["warnings"][0].startswith("negative_prompt is ignored")
+
+
+def test_a_prompt_that_is_cut_is_in_the_report(demo):
+    request = VideoRequest(prompt="a red ball " * 200, num_frames=1, num_inference_steps=1)
+    (warning,) = demo.render(request).report["warnings"]
+    assert "512 tokens" in warning
+
+
+@pytest.mark.parametrize(("given", "seed"), [(2**64 - 1, 2**64 - 1), (-2, 2**64 - 2), (-1, None), ("-1", None)])
+def test_seeds_are_taken_as_wan_torch_and_comfyui_take_them(demo, given, seed):
+    request = VideoRequest(prompt="a", seed=given, num_frames=1, num_inference_steps=1)
+    assert request.seed == seed
+    used = demo.render(request).report["settings"]["seed"]
+    assert used >= 0 if seed is None else used == torch.Generator().manual_seed(given).initial_seed()
+
+
+@pytest.mark.parametrize("name", ["webhook_url", "extra_params", "n"])
+def test_a_field_that_is_like_no_other_gets_no_suggestion(name):
+    with pytest.raises(RequestError, match=r"unknown field$"):
+        parse_request({"prompt": "a", name: 1})

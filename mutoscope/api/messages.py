@@ -7,7 +7,8 @@ from typing import Any, Literal, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from mutoscope.errors import RequestError
-from mutoscope.request import FIELD_NAMES, Number, Prompt, Text, problems
+from mutoscope.request import FIELD_NAMES, problems
+from mutoscope.values import Number, Prompt, Text
 
 MAX_START_BYTES = 48 * 2**20  # room for an image as a data URL
 MAX_OTHER_BYTES = 2**18

@@ -4,7 +4,7 @@ from typing import Any
 from mutoscope.cli.flags import ENGINE, REQUEST, Output, Plot, Report, with_flags, without
 
 
-@with_flags(fields=without(REQUEST, "input_reference"), engine=ENGINE)
+@with_flags(fields=without(REQUEST, "input_reference", "shots"), engine=ENGINE)
 def extend(
     video: Path,
     prompt: str,

@@ -14,6 +14,7 @@ from mutoscope.options import LoadOptions
 from mutoscope.request import VideoRequest
 
 Output = Annotated[Path, typer.Option("--output", "-o", help="The MP4 to write.")]
+Prompt = Annotated[str | None, typer.Argument(help="What to show. Not needed with --shots.", show_default=False)]
 Report = Annotated[Path | None, typer.Option(help="Also write the report, as JSON.")]
 Plot = Annotated[Path | None, typer.Option(help="Also plot each clip's drift, as PNG, SVG or PDF.")]
 Flags = dict[str, tuple[Any, str, str]]  # field: type, flag, help
@@ -31,6 +32,7 @@ def flags_of(model: type[BaseModel]) -> Flags:
 
 
 REQUEST = flags_of(VideoRequest)
+REQUEST["shots"] = (Path, *REQUEST["shots"][1:])
 LOADING = flags_of(LoadOptions)
 MODEL: Flags = {"model": REQUEST["model"]}
 LORA_DIR: Flags = {"lora_dir": LOADING["lora_dir"]}
@@ -40,6 +42,16 @@ ENGINE: Flags = {"device": (str, "--device", "cpu, cuda or cuda:N."), **LOADING}
 
 def without(flags: Flags, *fields: str) -> Flags:
     return {field: flag for field, flag in flags.items() if field not in fields}
+
+
+def _with_storyboard(fields: dict[str, Any]) -> dict[str, Any]:
+    """Flags win over the fields that the file gives beside its shots."""
+    from mutoscope.cli.storyboard import read_storyboard
+
+    storyboard = read_storyboard(fields.pop("shots"))
+    if "size" in fields:
+        storyboard |= {"width": None, "height": None}
+    return storyboard | fields
 
 
 def with_flags(**groups: Flags) -> Callable[[Callable[..., None]], Callable[..., None]]:
@@ -54,6 +66,8 @@ def with_flags(**groups: Flags) -> Callable[[Callable[..., None]], Callable[...,
                     value = values.pop(field)
                     if value not in (None, []):
                         given[group][field] = value
+            if "shots" in given.get("fields", {}):
+                given["fields"] = _with_storyboard(given["fields"])
             command(**values, **given)
 
         own = [p for name, p in inspect.signature(command).parameters.items() if name not in groups]

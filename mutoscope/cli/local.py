@@ -101,7 +101,10 @@ def summarise(report: Report) -> None:
     log.info("%s, %.1f s, %s attention", video, report["timings"]["total"], report["attention"])
     if report["fidelity"]:
         log.info("%s", describe_fidelity(report["fidelity"]))
-    if report.get("resumed_clips"):
+    reused = [str(shot["shot"]) for shot in report.get("shots", []) if shot["reused"]]
+    if reused:
+        log.info("Shots reused from an earlier run: %s.", ", ".join(reused))
+    elif report.get("resumed_clips"):
         log.info("Resumed after %d saved clips.", report["resumed_clips"])
     for warning in report["warnings"]:
         log.warning("%s.", warning)

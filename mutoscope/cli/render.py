@@ -1,19 +1,20 @@
 from pathlib import Path
 from typing import Any
 
-from mutoscope.cli.flags import ENGINE, REQUEST, Output, Plot, Report, with_flags
+from mutoscope.cli.flags import ENGINE, REQUEST, Output, Plot, Prompt, Report, with_flags
 
 
 @with_flags(fields=REQUEST, engine=ENGINE)
 def render(
-    prompt: str,
+    *,
+    prompt: Prompt = None,
     fields: dict[str, Any],
     engine: dict[str, Any],
     output: Output = Path("video.mp4"),
     report: Report = None,
     plot: Plot = None,
 ) -> None:
-    """Render one video, and print its path. A long one that was interrupted resumes when run again."""
+    """Render one video, and print its path. Run again, it resumes, or renders only the shots that changed."""
     from mutoscope.cli.local import Outputs, checked, render_to
     from mutoscope.models.resolve import resolve
 

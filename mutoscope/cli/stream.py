@@ -8,7 +8,7 @@ from typing import IO, TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from mutoscope.cli.flags import REQUEST, Output, with_flags
+from mutoscope.cli.flags import REQUEST, Output, Prompt, with_flags
 from mutoscope.errors import RequestError
 
 if TYPE_CHECKING:
@@ -19,7 +19,8 @@ log = logging.getLogger(__name__)
 
 @with_flags(fields=REQUEST)
 def stream(
-    prompt: str,
+    *,
+    prompt: Prompt = None,
     fields: dict[str, Any],
     server: Annotated[str, typer.Option(help="A running server.")] = "http://127.0.0.1:8000",
     output: Output = Path("stream.mp4"),

@@ -34,12 +34,14 @@ class CausalStream:
 
     def render(self, block: ClipPlan) -> Iterator[Progress | Preview | Pixels]:
         parts = self._parts
-        if block.number == 0:
+        if block.cut:
             yield Progress("encoding", 0.0)
             self._begin(block)
-        elif block.prompt != self._prompt:
+        elif block.prompt != self._previous.prompt:
             self._rollout.switch(parts.text.embed(block.prompt))
-        self._prompt: str = block.prompt
+        if block.cut or block.shot != self._previous.shot:
+            self._generator.manual_seed(block.seed)
+        self._previous: ClipPlan = block
 
         parts.residency.use(parts.experts[0])
         noise = self._noise()
@@ -47,6 +49,7 @@ class CausalStream:
         for step in self._rollout.block(noise, sampler):
             latents = step
             yield Progress("denoising", 0.0)
+        require_finite(latents, f"the denoising of block {block.number + 1}")
         self._blocks += 1
         if self._previews.due():
             yield self._previews.draw(latents)
@@ -67,7 +70,6 @@ class CausalStream:
 
     def _begin(self, block: ClipPlan) -> None:
         parts = self._parts
-        self._generator.manual_seed(block.seed)
         text = parts.text.embed(block.prompt)
         self._rollout = Rollout(parts.experts[0], self._causal, text, parts.dense, parts.dtype, parts.replays_steps)
         self._decoder_cache = parts.vae.new_cache()

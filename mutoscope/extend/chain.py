@@ -1,8 +1,7 @@
-"""A video as one or more clips, each starting from the last one's final frame."""
+"""A video as one or more clips, each starting from the last one's final frames, or afresh after a cut."""
 
-import hashlib
-import json
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,12 +9,13 @@ from PIL import Image
 from torch import Tensor
 
 from mutoscope.events import Pixels, Preview, Progress
-from mutoscope.extend import drift
+from mutoscope.extend.drift import DriftCorrector
+from mutoscope.extend.keys import clip_key
 from mutoscope.extend.origin import Origin
 from mutoscope.extend.saved import ClipStore, SavedClip, pack, unpack
 from mutoscope.media.images import read_image
 from mutoscope.media.stills import stretch
-from mutoscope.models.plan import ClipPlan
+from mutoscope.models.plan import ClipPlan, context_frames
 from mutoscope.pipeline.canvas import Canvas, Still
 from mutoscope.pipeline.clip import ClipRenderer
 from mutoscope.pipeline.conditioning import Clip
@@ -24,6 +24,8 @@ from mutoscope.pipeline.preview import Previews
 from mutoscope.pipeline.vae import to_pixels
 from mutoscope.report import Report
 from mutoscope.request import ResolvedRequest
+
+_CHUNK = 4  # corrected frames to an event
 
 
 class Chain:
@@ -37,86 +39,126 @@ class Chain:
         loras: str,
     ) -> None:
         """`loras` identifies the LoRA files' contents, which the request only names."""
-        self._parts = parts
+        self._spec = parts.spec
         self._request = request
         self._store = store
-        self._loras = loras
+        self._weights = [loras, *parts.fingerprint()]
         self._renderer = ClipRenderer(parts, request, previews)
         self._canvas = Canvas.around(parts.spec, request.height, request.width)
+        self._carried = context_frames(parts.spec, request)
         self._resumed = 0
         # What one clip hands to the next.
         self._context: list[Still] = []
-        self._anchor: Tensor | None = None
+        self._opening: Still | None = None  # the image that this run of clips began with
         self._prompt: str | None = None
+        self._corrector = DriftCorrector(request.drift_correction)
+        self._version_1_anchor: Any = None
         if origin:
-            # Stretched, not cropped: the new frames are stretched back.
-            image = Image.fromarray(stretch(origin.frames[-1], request.width, request.height))
-            self._context = [Still.fitted(image, self._canvas)]
-            self._prompt = origin.prompt
-            self._anchor = None if origin.anchor is None else torch.tensor(origin.anchor)
+            self._follow(origin)
 
     def render(self, plan: ClipPlan) -> Iterator[Progress | Preview | Pixels]:
-        if plan.prompt != self._prompt:
-            self._prompt = plan.prompt
-            self._anchor = None
+        new_prompt = plan.prompt != self._prompt
+        self._prompt = plan.prompt
         clip = self._clip(plan)
-        store = self._store if plan.frames < self._request.num_frames else None
-        name = str(plan.number + 1)
-        key = self._key(clip)
-        saved = store and unpack(store.load(name), key)
+        if plan.frames == self._request.num_frames and not (plan.context or self._request.shots):
+            yield from self._streamed(clip, keep=None)  # nothing will follow it
+            return
+
+        key = clip_key(self._request, clip, self._weights, None if new_prompt else self._version_1_anchor)
+        # Editing a storyboard moves its clips, so they are found by their keys.
+        name = key[:32] if self._request.shots else str(plan.number + 1)
+        saved = unpack(self._store.load(name), key) if self._store else None
         if saved:
-            self._context = [Still(torch.from_numpy(saved.last))]
-            self._anchor = torch.from_numpy(saved.anchor)
-            self._resumed += 1
+            self._restore(saved)
             yield saved.frames
             yield Progress("decoding", 1.0)
             return
 
-        delivered = []
-        held = []
-        for item in self._renderer.render(clip):
-            if not isinstance(item, Tensor):
-                yield item
-                continue
-            held.append(item.cpu())
-            if not plan.context:
-                delivered.append(to_pixels(self._canvas.crop(item)))
-                yield delivered[-1]
-        frames = torch.cat(held)
+        frames: list[Tensor] = []
         if plan.context:
-            given = drift.tones(clip.context[0].pixels[None], self._canvas)[0]
-            seen = drift.tones(frames, self._canvas)
-            changes = drift.corrections(seen, given, self._anchor, self._request.drift_correction)
-            frames = torch.stack(list(map(drift.corrected, frames[1:], changes)))
-            for chunk in frames.split(4):
-                delivered.append(to_pixels(self._canvas.crop(chunk)))
-                yield delivered[-1]
-        self._context = [Still(frames[-1].clone())]  # as floats, before any rounding
-        if self._anchor is None:
-            self._anchor = drift.closing_tone(drift.tones(frames, self._canvas))
-        if store:
-            last = self._context[0].pixels.numpy()
-            store.save(name, pack(SavedClip(np.concatenate(delivered), last, self._anchor.numpy()), key))
+            yield from self._corrected(clip, new_prompt, keep=frames)
+        else:
+            yield from self._streamed(clip, keep=frames)
+            self._corrector.observe(self._visible(frames))
+        self._carry([Still(frame.clone()) for frame in frames[-self._carried :]])  # as floats, before any rounding
+        self._version_1_anchor = None
+        if self._store:
+            self._store.save(name, pack(self._as_saved(frames), key))
 
     def report(self) -> Report:
         return {**self._renderer.report(), "resumed_clips": self._resumed}
 
-    def _clip(self, plan: ClipPlan) -> Clip:
-        context = self._context
-        if plan.first_image is not None:
-            context = [Still.fitted(read_image(plan.first_image, "input_reference"), self._canvas)]
-        last = None
-        if plan.last_image is not None:
-            last = Still.fitted(read_image(plan.last_image, "last_image"), self._canvas)
-        return Clip(plan.prompt, plan.seed, plan.context + plan.frames, context, last)
+    def _streamed(self, clip: Clip, keep: list[Tensor] | None) -> Iterator[Progress | Preview | Pixels]:
+        """Frames as the model gives them, and as soon as it does."""
+        for item in self._renderer.render(clip):
+            if not isinstance(item, Tensor):
+                yield item
+                continue
+            if keep is not None:
+                keep.extend(item.cpu())
+            yield to_pixels(self._canvas.crop(item))
 
-    def _key(self, clip: Clip) -> str:
-        """Leaves out the video's length and later prompts, so that clips survive a change to those."""
-        later = {"prompt", "prompts", "seconds", "num_frames", "priority", "input_reference", "last_image"}
-        later |= {name for name in ("step_cache_threshold", "attention_int8") if getattr(self._request, name) is None}
-        anchor = None if self._anchor is None else self._anchor.tolist()
-        facts = [self._request.model_dump(exclude=later), clip[:3], anchor, self._loras, *self._parts.fingerprint()]
-        digest = hashlib.sha256(json.dumps(facts, sort_keys=True).encode())
-        for still in (*(clip.context or [None]), clip.last):
-            digest.update(still.pixels.numpy().tobytes() if still else b"-")
-        return digest.hexdigest()
+    def _corrected(self, clip: Clip, new_prompt: bool, keep: list[Tensor]) -> Iterator[Progress | Preview | Pixels]:
+        """Without the frames that the video already has. Correcting the rest means waiting for the clip's end."""
+        frames: list[Tensor] = []
+        for item in self._renderer.render(clip):
+            if isinstance(item, Tensor):
+                frames.extend(item.cpu())
+            else:
+                yield item
+        del frames[: len(clip.context) - 1]
+        given, *seen = self._visible([clip.context[-1].pixels, *frames])
+        tones = self._corrector.correct(given, seen, new_prompt)
+        for frame, tone in zip(frames[1:], tones, strict=True):
+            gain = torch.from_numpy(tone.gain).float()
+            offset = torch.from_numpy(tone.offset / 255).float()
+            keep.append(frame.mul_(gain).add_(offset).clamp_(0, 1))
+        yield from self._pixels(keep)
+
+    def _clip(self, plan: ClipPlan) -> Clip:
+        svi = self._spec.svi
+        if not plan.context:
+            self._opening = self._still(plan.first_image, "input_reference")
+            self._context = []
+            self._version_1_anchor = None
+            if self._opening:
+                self._context = [self._opening] * (self._carried if svi else 1)
+        frames = plan.context + plan.frames
+        filling = self._opening if svi and svi.anchored else None
+        last = self._still(plan.last_image, "last_image")
+        return Clip(plan.prompt, plan.seed, frames, self._context[:frames], last, filling)
+
+    def _follow(self, origin: Origin) -> None:
+        # Stretched, not cropped: the new frames are stretched back.
+        size = (self._request.width, self._request.height)
+        images = [Image.fromarray(stretch(frame, *size)) for frame in origin.frames[-self._carried :]]
+        self._carry([Still.fitted(image, self._canvas) for image in images])
+        self._opening = self._context[-1]
+        self._prompt = origin.prompt
+        self._version_1_anchor = origin.anchor
+
+    def _carry(self, stills: list[Still]) -> None:
+        """Where there are too few frames, the earliest is repeated."""
+        context = [*self._context, *stills][-self._carried :]
+        self._context = context[:1] * (self._carried - len(context)) + context
+
+    def _restore(self, saved: SavedClip) -> None:
+        self._context = [Still(frame) for frame in torch.from_numpy(saved.last)]
+        self._corrector.restore(saved.drift)
+        self._version_1_anchor = None if saved.anchor is None else saved.anchor.tolist()
+        self._resumed += 1
+
+    def _as_saved(self, frames: list[Tensor]) -> SavedClip:
+        delivered = np.concatenate(list(self._pixels(frames)))
+        last = np.stack([still.pixels.numpy() for still in self._context])
+        return SavedClip(delivered, last, self._corrector.state())
+
+    def _pixels(self, frames: list[Tensor]) -> Iterator[Pixels]:
+        for start in range(0, len(frames), _CHUNK):
+            yield to_pixels(self._canvas.crop(torch.stack(frames[start : start + _CHUNK])))
+
+    def _visible(self, frames: list[Tensor]) -> list[Any]:
+        return [self._canvas.crop(frame[None])[0].numpy() for frame in frames]
+
+    def _still(self, source: Any, field: str) -> Still | None:
+        return None if source is None else Still.fitted(read_image(source, field), self._canvas)

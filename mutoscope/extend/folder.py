@@ -17,6 +17,7 @@ class ClipFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._run: str | None = None  # written with the first clip
+        self._used = {"run.json"}
 
     @classmethod
     def beside(cls, output: Path) -> Self:
@@ -27,15 +28,17 @@ class ClipFolder:
         """A request without a seed takes that of an earlier run of its prompt, or draws one that is then kept."""
         if request.seed is not None:
             return request
+        prompt = None if request.shots else request.prompt  # a storyboard stays itself through any edit
         with suppress(OSError, ValueError, KeyError, TypeError):
             run = json.loads((self.path / "run.json").read_bytes())
-            if run["version"] == 1 and run["prompt"] == request.prompt:
+            if run["version"] == 1 and run["prompt"] == prompt:
                 return request._replace(seed=run["seed"])
         seed = draw_seed()
-        self._run = json.dumps({"version": 1, "prompt": request.prompt, "seed": seed})
+        self._run = json.dumps({"version": 1, "prompt": prompt, "seed": seed})
         return request._replace(seed=seed)
 
     def load(self, name: str) -> bytes | None:
+        self._used.add(f"clip-{name}.npz")
         with suppress(FileNotFoundError):
             return (self.path / f"clip-{name}.npz").read_bytes()
         return None
@@ -47,11 +50,12 @@ class ClipFolder:
             self._run = None
         self._write(f"clip-{name}.npz", data)
 
-    def clear(self) -> None:
-        """Removes only what it wrote."""
+    def clear(self, keep_used: bool = False) -> None:
+        """Removes only what it wrote. With `keep_used`, the clips that this run asked for stay."""
         with suppress(OSError):
             for path in self.path.iterdir():
-                if re.fullmatch(rf"clip-\d+\.npz|run\.json|{PARTIAL_NAME}", path.name):
+                ours = re.fullmatch(rf"clip-[0-9a-f]+\.npz|run\.json|{PARTIAL_NAME}", path.name)
+                if ours and not (keep_used and path.name in self._used):
                     path.unlink()
             self.path.rmdir()
 

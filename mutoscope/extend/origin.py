@@ -7,7 +7,8 @@ from mutoscope.errors import RequestError
 from mutoscope.events import Pixels
 from mutoscope.media.source import Source, probe
 from mutoscope.media.video import Video
-from mutoscope.models.extension import resolve_extension
+from mutoscope.models.extension import last_prompt, resolve_extension
+from mutoscope.models.plan import context_frames
 from mutoscope.models.spec import ModelSpec
 from mutoscope.request import VideoRequest
 
@@ -15,7 +16,7 @@ from mutoscope.request import VideoRequest
 class Origin(NamedTuple):
     frames: Pixels  # its last ones, [frames, height, width, 3], at any size
     prompt: str | None = None  # of its last clip
-    anchor: Any = None
+    anchor: Any = None  # in a version 1 job, where it is part of the first saved clip's key
 
 
 class Continuation(NamedTuple):
@@ -37,7 +38,7 @@ def follow_video(request: VideoRequest, video: Video) -> tuple[VideoRequest, Ori
     if request.fps not in (None, video.fps):
         raise RequestError(f"must be the video's own, {video.fps:g}; render_to_file can extend at another", "fps")
     request = request._replace(size=size, fps=video.fps)
-    return request, Origin(video.frames[-1:])
+    return request, Origin(video.frames, last_prompt(video.report.get("settings")))
 
 
 def follow_file(spec: ModelSpec, request: VideoRequest, path: Path, output: Path) -> tuple[VideoRequest, Continuation]:
@@ -46,6 +47,6 @@ def follow_file(spec: ModelSpec, request: VideoRequest, path: Path, output: Path
     if output.exists() and output.samefile(path):
         raise RequestError("is the video itself; give another name, so that the original is kept", "output")
     resolved, added = resolve_extension(spec, request, source)
-    origin = Origin(source.last_frame()[None])
+    origin = Origin(source.last_frames(context_frames(spec, resolved), fps=resolved.fps))
     # An unset seed stays so, for an interrupted run to supply.
     return resolved._replace(seed=request.seed), Continuation(source, added, origin)

@@ -1,13 +1,17 @@
-"""A finished clip as a file, so that a chain can resume.
+"""A finished clip as a file, so that a chain can resume and a storyboard can be edited.
 
-Format, version 1: a compressed .npz with `version`, `key`, `frames` (uint8, as delivered), `last` (float32, the
-whole canvas) and `anchor`. The key is a digest of all that the clip was made from.
+Format, version 2: a compressed .npz with `version`, `key`, `frames` (uint8, as delivered), `last` (float32, the
+frames that are carried on, each the whole canvas) and the drift corrector's arrays.
+The key is a digest of all that the clip was made from.
+
+Version 1 has one frame as `last`, and no such arrays. Its `anchor` is part of the next clip's key.
 """
 
 import io
 import logging
 import zipfile
 import zlib
+from collections.abc import Mapping
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -15,7 +19,8 @@ import numpy as np
 from mutoscope.events import Pixels
 
 log = logging.getLogger(__name__)
-VERSION = 1
+VERSION = 2
+_DRIFT = ("history", "key_frame", "backdrop")
 
 
 class ClipStore(Protocol):
@@ -27,11 +32,13 @@ class ClipStore(Protocol):
 class SavedClip(NamedTuple):
     frames: Pixels
     last: Any
-    anchor: Any
+    drift: Mapping[str, Any]
+    anchor: Any = None
 
 
 def pack(clip: SavedClip, key: str) -> bytes:
-    np.savez_compressed(buffer := io.BytesIO(), version=VERSION, key=key, **clip._asdict())
+    buffer = io.BytesIO()
+    np.savez_compressed(buffer, version=VERSION, key=key, frames=clip.frames, last=clip.last, **clip.drift)
     return buffer.getvalue()
 
 
@@ -41,8 +48,12 @@ def unpack(data: bytes | None, key: str) -> SavedClip | None:
         return None
     try:
         with np.load(io.BytesIO(data), allow_pickle=False) as file:
-            if file["version"] == VERSION and file["key"] == key:
-                return SavedClip(*(file[name] for name in SavedClip._fields))
+            if file["key"] != key:
+                return None
+            if file["version"] == 1:
+                return SavedClip(file["frames"], file["last"][None], {}, file["anchor"])
+            if file["version"] == VERSION:
+                return SavedClip(file["frames"], file["last"], {name: file[name] for name in _DRIFT if name in file})
     except (OSError, ValueError, KeyError, EOFError, TypeError, RuntimeError, zipfile.BadZipFile, zlib.error):
         log.warning("A saved clip is damaged, and will be rendered again.")
     return None

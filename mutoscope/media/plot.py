@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from mutoscope.media.files import atomic
 from mutoscope.report import DriftReport
 
-_PANELS = ("brightness", "colour", "contrast", "sharpness", "motion", "seam_jump")
+_PANELS = ("drift", "colour", "contrast", "sharpness", "motion", "seam_jump")
 
 
 def plot_drift(drift: DriftReport, path: Path) -> None:
@@ -16,9 +16,12 @@ def plot_drift(drift: DriftReport, path: Path) -> None:
     figure = Figure((10, 5.5), layout="constrained")
     figure.suptitle("Each clip, in levels of 255. Shaded clips have a warning.")
     for name, axes in zip(_PANELS, figure.subplots(2, 3, sharex=True).flat, strict=True):
-        axes.set_prop_cycle(color=["tab:red", "tab:green", "tab:blue"] if name == "colour" else ["black"])
+        by_channel = name in ("drift", "colour")
+        axes.set_prop_cycle(color=["tab:red", "tab:green", "tab:blue"] if by_channel else ["black"])
         axes.plot([clip["clip"] for clip in clips], [clip[name] for clip in clips], ".-")
-        axes.set(title=name.replace("_", " "), xlabel="clip", ylim=(0, 1.1 * axes.get_ylim()[1]))
+        low, high = axes.get_ylim()
+        limits = (min(low, -10), max(high, 10)) if name == "drift" else (0, 1.1 * high)
+        axes.set(title=name.replace("_", " "), xlabel="clip", ylim=limits)
         axes.locator_params("x", integer=True)
         for number in (clip["clip"] for clip in clips if clip["strays"]):
             axes.axvspan(number - 0.5, number + 0.5, color="tab:orange", alpha=0.25, linewidth=0)

@@ -11,7 +11,7 @@ from PIL import Image
 from mutoscope.events import Pixels
 from mutoscope.media.mp4 import ACCURATE
 from mutoscope.media.source import DECODE_SECONDS, confined, run
-from mutoscope.request import MAX_SIDE
+from mutoscope.values import MAX_SIDE
 
 SPRITES, _ACROSS = 20, 5
 

@@ -1,7 +1,8 @@
 """Resolve a request that continues a video."""
 
 import math
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 from mutoscope.errors import RequestError
 from mutoscope.media.joining import frames_needed
@@ -18,21 +19,36 @@ class Extension(NamedTuple):
 
 def resolve_extension(spec: ModelSpec, request: VideoRequest, source: Source) -> Extension:
     """`seconds` and `num_frames` are what is added to the video. `size` and `fps` are the model's."""
-    fps, added = request.fps or spec.fps, request.num_frames
+    fps = request.fps or spec.fps
+    added = request.num_frames
     if request.seconds is not None:
         added = max(1, round(request.seconds * source.rate))
         if request.num_frames not in (None, added):
             raise RequestError(f"{request.seconds:g} s is {added} frames; give seconds or num_frames", "num_frames")
-    changes = {"fps": fps, "seconds": None, "num_frames": added and frames_needed(added, source.rate, fps)}
-    if not (request.size or request.width):
-        changes["width"], changes["height"] = _render_size(spec, source)
+    changes: dict[str, Any] = {"fps": fps, "seconds": None}
+    if added:
+        changes["num_frames"] = frames_needed(added, source.rate, fps)
+    if not request._size():
+        changes["size"] = "{}x{}".format(*_render_size(spec, source))
     resolved = resolve(spec, request.model_copy(update=changes), continuing=True)
-    return Extension(resolved, added or max(1, math.floor(round(resolved.seconds * source.rate, 4))))
+    if not added:
+        added = max(1, math.floor(round(resolved.seconds * source.rate, 4)))
+    return Extension(resolved, added)
 
 
 def _render_size(spec: ModelSpec, source: Source) -> tuple[int, int]:
     """The source's own, if the model is at home there; otherwise the model's area in the source's shape."""
     width, height = source.size
-    if source.aspect == 1 and not (width % 2 or height % 2) and 0.4 <= width * height / math.prod(spec.size) <= 1.1:
+    even = width % 2 == 0 and height % 2 == 0
+    if source.aspect == 1 and even and 0.4 <= width * height / math.prod(spec.size) <= 1.1:
         return width, height
     return size_for_aspect(spec, float(source.aspect * width / height))
+
+
+def last_prompt(settings: Mapping[str, Any] | None) -> str | None:
+    """Of a video that was rendered with these."""
+    if not settings:
+        return None
+    if settings.get("shots"):
+        return settings["shots"][-1]["prompt"]
+    return [settings["prompt"], *settings["prompts"]][-1]

@@ -1,11 +1,14 @@
 """From a request to its clips, as plain data. A causal model's clips are its blocks."""
 
 import hashlib
+import itertools
+from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from mutoscope.models.spec import ModelSpec
-from mutoscope.request import Image, ResolvedRequest
+from mutoscope.request import ResolvedRequest, VideoRequest
+from mutoscope.values import Image
 
 
 class ClipPlan(NamedTuple):
@@ -14,16 +17,64 @@ class ClipPlan(NamedTuple):
     frames: int  # how many are new
     prompt: str
     seed: int
+    shot: int = 0
+    cut: bool = False  # whether it begins afresh
     context: int = 0  # frames that it takes over from before, and renders again without delivering them
     first_image: Image | None = None
     last_image: Image | None = None
 
 
+class ShotPlan(NamedTuple):
+    """A request without `shots` is one shot."""
+
+    number: int
+    start: int
+    frames: int
+    prompts: list[str]  # one for each clip; the last carries on
+    seed: int
+    cut: bool
+    first_image: Image | None
+    last_image: Image | None
+
+    def prompt(self, clip: int) -> str:
+        return self.prompts[min(clip, len(self.prompts) - 1)]
+
+
 def plan_clips(spec: ModelSpec, request: ResolvedRequest, continuing: bool = False) -> Iterator[ClipPlan]:
     """With `continuing`, the first clip carries on from an earlier video."""
+    shots = list(plan_shots(request, continuing))
     if spec.causal:
-        return _blocks(spec, spec.causal.block, request)
-    return _chain(spec, request, continuing)
+        clips = _blocks(spec, spec.causal.block * spec.stride[0], shots)
+    else:
+        clips = _chain(spec, context_frames(spec, request), shots)
+    return (clip._replace(number=number) for number, clip in enumerate(clips))
+
+
+def plan_shots(request: ResolvedRequest, continuing: bool) -> Iterator[ShotPlan]:
+    if not request.shots:
+        prompts = [request.prompt, *request.prompts]
+        images = (request.input_reference, request.last_image)
+        yield ShotPlan(0, 0, request.num_frames, prompts, request.seed, not continuing, *images)
+        return
+    start = 0
+    twins: Counter[str] = Counter()
+    for number, shot in enumerate(request.shots):
+        assert shot.num_frames is not None
+        seed = shot.seed
+        if seed is None:
+            # By what it says and not by where it stands, so that inserting a shot leaves the others alone.
+            seed = _derived(request.seed, f"{shot.prompt} {twins[shot.prompt]}") if number else request.seed
+        twins[shot.prompt] += 1
+        cut = not shot._continues(number > 0 or continuing)
+        yield ShotPlan(number, start, shot.num_frames, [shot.prompt], seed, cut, shot.input_reference, shot.last_image)
+        start += shot.num_frames
+
+
+def context_frames(spec: ModelSpec, request: VideoRequest) -> int:
+    """How many frames are carried over a seam."""
+    if request.context_frames:
+        return request.context_frames
+    return spec.svi.context_frames if spec.svi else 1
 
 
 def clip_spans(spec: ModelSpec, frames: int, context: int, continuing: bool) -> Iterator[tuple[int, int, int]]:
@@ -37,45 +88,41 @@ def clip_spans(spec: ModelSpec, frames: int, context: int, continuing: bool) -> 
         carried = context
 
 
-def clip_seed(seed: int, number: int) -> int:
-    """Not seed + number, which would give neighbouring seeds the same noise one clip apart."""
-    if number == 0:
-        return seed
-    return int.from_bytes(hashlib.sha256(f"{seed} {number}".encode()).digest()[:7])
+def _chain(spec: ModelSpec, context: int, shots: list[ShotPlan]) -> Iterator[ClipPlan]:
+    for shot in shots:
+        for number, (start, frames, carried) in enumerate(clip_spans(spec, shot.frames, context, not shot.cut)):
+            yield ClipPlan(
+                number,
+                shot.start + start,
+                frames,
+                shot.prompt(number),
+                # Not seed + number, which would give neighbouring seeds the same noise one clip apart.
+                _derived(shot.seed, number) if number else shot.seed,
+                shot.number,
+                cut=not carried,
+                context=carried,
+                first_image=None if number else shot.first_image,
+                last_image=shot.last_image if start + frames == shot.frames else None,
+            )
 
 
-def _chain(spec: ModelSpec, request: ResolvedRequest, continuing: bool) -> Iterator[ClipPlan]:
-    spans = clip_spans(spec, request.num_frames, 1, continuing)
-    for number, (start, frames, context) in enumerate(spans):
-        is_last = start + frames == request.num_frames
-        yield ClipPlan(
-            number,
-            start,
-            frames,
-            _prompt(request, number),
-            clip_seed(request.seed, number),
-            context,
-            first_image=request.input_reference if number == 0 else None,
-            last_image=request.last_image if is_last else None,
-        )
+def _blocks(spec: ModelSpec, length: int, shots: list[ShotPlan]) -> Iterator[ClipPlan]:
+    """Between cuts, a new prompt takes over at the block nearest to where it would in a chain."""
+    cuts = [shot.number for shot in shots if shot.cut]
+    for first, after in itertools.pairwise([*cuts, len(shots)]):
+        run = shots[first:after]
+        start = run[0].start
+        finish = run[-1].start + run[-1].frames
+        end = start + length - spec.stride[0] + 1  # a rollout's first latent frame holds one frame
+        while start < finish:
+            cut = start == run[0].start
+            middle = start if cut else start + length // 2
+            shot = next(shot for shot in reversed(run) if shot.start <= middle)
+            prompt = shot.prompt(max(0, middle - shot.start - 1) // (spec.frames - 1))
+            yield ClipPlan(0, start, min(end, finish) - start, prompt, shot.seed, shot.number, cut)
+            start = end
+            end += length
 
 
-def _blocks(spec: ModelSpec, latent_frames: int, request: ResolvedRequest) -> Iterator[ClipPlan]:
-    """Each of `prompts` takes over at the block nearest to where its clip would start in a chain."""
-    length = latent_frames * spec.stride[0]
-    number = 0
-    start = 0
-    end = length - spec.stride[0] + 1  # a video's first latent frame holds one frame
-    while start < request.num_frames:
-        middle = start + length // 2
-        prompt = _prompt(request, (middle - 1) // (spec.frames - 1))
-        yield ClipPlan(number, start, min(end, request.num_frames) - start, prompt, request.seed)
-        number += 1
-        start = end
-        end += length
-
-
-def _prompt(request: ResolvedRequest, number: int) -> str:
-    """The last one carries on."""
-    prompts = [request.prompt, *request.prompts]
-    return prompts[min(number, len(prompts) - 1)]
+def _derived(seed: int, label: int | str) -> int:
+    return int.from_bytes(hashlib.sha256(f"{seed} {label}".encode()).digest()[:7])

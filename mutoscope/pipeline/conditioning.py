@@ -20,6 +20,7 @@ class Clip(NamedTuple):
     frames: int
     context: Sequence[Still] = ()  # the frames that it begins with
     last: Still | None = None
+    filling: Still | None = None  # stands in the frames that are not given, in place of grey
     source: Tensor | None = None  # frames to start from, under noise, in place of noise alone
     strength: float = 1.0  # the share of the steps that is run
 
@@ -57,9 +58,12 @@ def _image_channels(parts: Parts, clip: Clip, context: Tensor, latents: Tensor) 
     stride = parts.spec.stride[0]
     length = 1 + stride * (latents.shape[2] - 1)
     video = torch.full((length, *context.shape[1:]), _GREY)
-    given = torch.zeros(length, device=latents.device)
+    if clip.filling is not None:
+        video[:] = clip.filling.pixels
     video[: len(context)] = context
-    given[: len(context)] = 1
+    given = torch.zeros(length, device=latents.device)
+    marked = 1 if parts.spec.svi else len(context)  # Stable Video Infinity marks the first frame alone
+    given[:marked] = 1
     if clip.last is not None:  # the clip may end before its latents do
         video[clip.frames - 1 :] = clip.last.pixels
         given[clip.frames - 1 :] = 1

@@ -21,9 +21,10 @@ from mutoscope.media.images import read_image
 from mutoscope.media.source import probe
 from mutoscope.media.stills import encode
 from mutoscope.models.lora_folder import find_lora
+from mutoscope.models.plan import context_frames
 from mutoscope.rendering import render_to_file
 from mutoscope.report import Report
-from mutoscope.request import IMAGES, ResolvedRequest
+from mutoscope.request import ResolvedRequest
 from mutoscope.scheduler.backend import Backend
 from mutoscope.scheduler.jobs import Job, describe_output
 from mutoscope.scheduler.storage import attempt_key
@@ -44,7 +45,6 @@ class Attempt:
         self._job = job
         self._scratch = scratch
         self._control = Control()
-        self._clips = JobClips(backend.storage, job.id)
         self._broadcast: Broadcast | None = None
         self._progress = Progress("encoding", 0)
         self._progress_written = 0.0
@@ -70,13 +70,14 @@ class Attempt:
         return failure
 
     def tidy(self) -> None:
-        """Once the job has ended, its saved clips and what earlier attempts left are of no use."""
+        """Once the job has ended, its earlier attempts are of no use. Nor are its clips, unless it has shots."""
         job = self._backend.jobs.get(self._job.id)
         with suppress(OSError):
             if job is None:
                 self._storage.remove(self._job.id)
             elif job.completed_at:
-                self._storage.remove(self._clips.key)
+                if not job.request.get("shots"):
+                    JobClips(self._storage, job.id).clear()
                 for token in range(1, job.token):
                     self._storage.remove(f"{job.id}/{token}")
 
@@ -88,19 +89,23 @@ class Attempt:
                 self._broadcast = broadcast
                 broadcast.begin_block()
                 return render(resume=False, writer=broadcast.writer)
-        with self._continuation() as continuation:
-            return render(extend=continuation, resume=self._clips, preview_interval=_PREVIEW_INTERVAL)
+        with self._continuation(request) as continuation:
+            return render(extend=continuation, resume=self._clips(request), preview_interval=_PREVIEW_INTERVAL)
 
     def _request(self) -> ResolvedRequest:
-        job = self._job
-        images = {field: self._storage.read(f"{job.id}/{field}") for field in IMAGES if job.request.get(field)}
-        request = ResolvedRequest.model_validate(job.request | images)
+        request = ResolvedRequest.model_validate(self._job.request)
+        images = {name: self._storage.read(f"{self._job.id}/{name}") for name in request._images()}
+        request = request._with_images(images)
         for lora in request.lora:  # the engine would also take a path
             find_lora(lora.name, self._backend.settings.lora_dir, paths=False)
         return request
 
+    def _clips(self, request: ResolvedRequest) -> JobClips:
+        earlier = self._storage.find(f"{self._job.id}/reuse") if request.shots else None
+        return JobClips(self._storage, self._job.id, earlier.decode() if earlier else None)
+
     @contextmanager
-    def _continuation(self) -> Iterator[Continuation | None]:
+    def _continuation(self, request: ResolvedRequest) -> Iterator[Continuation | None]:
         job = self._job
         if not job.origin:
             yield None
@@ -108,9 +113,11 @@ class Attempt:
         seconds = self._backend.settings.upload_decode_seconds
         with self._storage.as_file(f"{job.id}/source") as path:
             source = probe(path, seconds)
+            frames = source.last_frames(context_frames(self._engine.spec, request), seconds, request.fps)
             lossless = self._storage.find(f"{job.id}/source.png")
-            last = np.asarray(read_image(lossless, "video")) if lossless else source.last_frame(seconds)
-            origin = Origin(last[None], job.origin["prompt"], job.origin.get("anchor"))
+            if lossless:
+                frames[-1] = np.asarray(read_image(lossless, "video"))
+            origin = Origin(frames, job.origin["prompt"], job.origin.get("anchor"))
             yield Continuation(source, job.origin["added"], origin)
 
     def _on_event(self, event: Event) -> None:

@@ -4,12 +4,26 @@ from mutoscope.scheduler.storage import Storage
 
 
 class JobClips:
-    def __init__(self, storage: Storage, job_id: str) -> None:
-        self.key = f"{job_id}/clips"
+    def __init__(self, storage: Storage, job_id: str, earlier_job: str | None = None) -> None:
+        """`earlier_job` is a storyboard whose clips may serve this one too."""
         self._storage = storage
+        self._job_id = job_id
+        self._earlier_job = earlier_job
 
     def load(self, name: str) -> bytes | None:
-        return self._storage.find(f"{self.key}/clip-{name}.npz")
+        data = self._storage.find(_key(self._job_id, name))
+        if data is None and self._earlier_job:
+            data = self._storage.find(_key(self._earlier_job, name))
+            if data is not None:
+                self.save(name, data)  # so that the next edit need not find the earlier job still there
+        return data
 
     def save(self, name: str, data: bytes) -> None:
-        self._storage.put(f"{self.key}/clip-{name}.npz", data)
+        self._storage.put(_key(self._job_id, name), data)
+
+    def clear(self) -> None:
+        self._storage.remove(f"{self._job_id}/clips")
+
+
+def _key(job_id: str, name: str) -> str:
+    return f"{job_id}/clips/clip-{name}.npz"

@@ -1,5 +1,6 @@
 import dataclasses
 import io
+import shutil
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from PIL import Image
 
 from benchmarks.chain import tinted
 from mutoscope import Engine, RequestError, VideoRequest
+from mutoscope.extend.drift import DriftCorrector
 from mutoscope.extend.folder import ClipFolder
 from mutoscope.extend.meter import Meter
 from mutoscope.models.plan import clip_spans
@@ -142,3 +144,23 @@ def test_the_meter_names_the_clip_and_what_went_wrong(spoil, word):
         meter.add(part.round().astype(np.uint8))
     warnings = meter.report()["warnings"]
     assert warnings[0].startswith("clip 3") and any(text.startswith(f"clip 3: {word}") for text in warnings)
+
+
+def test_a_version_2_clip_still_opens():
+    from mutoscope.extend.saved import unpack
+
+    clip = unpack((ROOT / "tests/data/clip-v2.npz").read_bytes(), "key")
+    assert (clip.frames.shape, clip.frames.max(), clip.last.shape) == ((2, 4, 4, 3), 95, (1, 4, 4, 3))
+    corrector = DriftCorrector(1)
+    corrector.restore(clip.drift)
+    frames = np.random.default_rng(0).random((1, 12, 12, 3), np.float32).repeat(9, 0)
+    assert len(corrector.correct(frames[0], frames, new_prompt=False)) == 8
+    assert len(corrector.state()["history"]) == 2
+
+
+def test_a_chain_of_version_1_clips_resumes_whole(demo, tmp_path):
+    folder = shutil.copytree(ROOT / "tests/data/v1/chain.mp4.clips", tmp_path / "clips")
+    request = VideoRequest(prompt="a red ball", prompts=["a red ball", "a blue ball"], size="16x16", num_frames=140)
+    video = demo.render(request._replace(num_inference_steps=2), resume=folder)
+    assert video.report["resumed_clips"] == 4
+    assert np.array_equal(video.frames[33:65], np.load(folder / "clip-2.npz")["frames"])

@@ -1,0 +1,156 @@
+"""Real footage stands in for a perfect model, and goes through the engine clip by clip, with and without drift.
+
+Each clip takes on the colours of the frame that it was handed, as a model's does. Figures are the mean distance
+from the true footage over the last 15% of the frames, in levels of 255.
+"""
+
+import argparse
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from benchmarks.footage import CLIPS, clip_path, read_frames
+from benchmarks.strips import draw_strips
+from benchmarks.whole_frame import WholeFrameCorrector
+from mutoscope import Engine, Video, VideoRequest
+from mutoscope.events import Pixels
+
+Drift = Callable[[Tensor, Any], Tensor]  # from frames in 0..1, and how far through its clip each one is
+
+
+def _desaturated(frames: Tensor, share: Any) -> Tensor:
+    return frames + 0.05 * share * (frames.mean(-1, keepdim=True) - frames)
+
+
+DRIFTS: dict[str, Drift] = {
+    "none": lambda frames, share: frames,
+    "3% darker": lambda frames, share: frames * (1 - 0.03 * share),
+    "3% brighter": lambda frames, share: frames * (1 + 0.03 * share),
+    "gamma 1.04": lambda frames, share: frames.clamp(min=0) ** (1 + 0.04 * share),
+    "5% less saturated": _desaturated,
+    "colour cast": lambda frames, share: frames + share * torch.tensor([3.0, 0.0, -3.0]) / 255,
+}
+
+
+class Replay:
+    """Takes the place of a VAE's `encode` and `decode`."""
+
+    def __init__(self, footage: Pixels, drift: Drift, clip_frames: int, encode: Callable[[Tensor], Tensor]) -> None:
+        self._footage = footage
+        self._drift = drift
+        self._clip_frames = clip_frames
+        self._encode = encode
+        self._start = 0
+        self._past: list[
+            tuple[Tensor, Tensor]
+        ] = []  # after each clip's drift, the gain and offset that the engine gave
+
+    def encode(self, pixels: Tensor) -> Tensor:
+        handed = pixels[-1].flatten(0, 1)
+        made = self._last.flatten(0, 1)
+        unclipped = ((handed > 0) & (handed < 1)).all(1)
+        spread, mean = torch.std_mean(made[unclipped].double(), 0)
+        new_spread, new_mean = torch.std_mean(handed[unclipped].double(), 0)
+        gain = (new_spread + 1e-6) / (spread + 1e-6)
+        self._past.append((gain.float(), (new_mean - gain * mean).float()))
+        return self._encode(pixels)
+
+    def decode(self, *_: Any) -> Iterator[Tensor]:
+        frames = torch.from_numpy(self._footage[self._start : self._start + self._clip_frames].copy()) / 255
+        for gain, offset in self._past:
+            frames = self._drift(frames, 1.0) * gain + offset
+        shares = torch.arange(len(frames)).view(-1, 1, 1, 1) / (self._clip_frames - 1)
+        frames = self._drift(frames, shares).clamp(0, 1)
+        self._start += self._clip_frames - 1
+        self._last: Tensor = frames[-1].clone()
+        yield frames
+
+
+@contextmanager
+def replaying(engine: Engine, footage: Pixels, drift: Drift) -> Iterator[None]:
+    vae = engine._parts.vae
+    replay = Replay(footage, drift, engine.spec.frames, vae.encode)
+    with mock.patch.multiple(vae, encode=replay.encode, decode=replay.decode):
+        yield
+
+
+def replay(engine: Engine, footage: Pixels, drift: Drift, correction: float = 1) -> Video:
+    """The footage's sides must be multiples of 16."""
+    count, height, width, _ = footage.shape
+    quick: dict[str, Any] = {"num_inference_steps": 1, "guidance_scale": 1, "attention": "dense"}
+    request = VideoRequest(
+        prompt="a", width=width, height=height, num_frames=count, drift_correction=correction, **quick
+    )
+    with replaying(engine, footage, drift):
+        return engine.render(request)
+
+
+def ending_error(frames: Pixels, footage: Pixels) -> float:
+    edge = round(0.15 * len(footage))
+    return float(np.abs(frames[-edge:].astype(np.int16) - footage[-edge:]).mean())
+
+
+def camera_move(photo: Pixels, start: Any, end: Any, count: int, size: tuple[int, int]) -> Pixels:
+    """A window that goes from one box of a photograph to another. A box is left, top, right and bottom."""
+    image = Image.fromarray(photo)
+    boxes = np.linspace(start, end, count)
+    return np.stack([np.asarray(image.resize(size, Image.Resampling.LANCZOS, tuple(box))) for box in boxes])
+
+
+def _cases(paths: list[Path]) -> dict[str, Pixels]:
+    if paths:
+        return {path.name: read_frames(path, (256, 144), 330) for path in paths}
+    photo = read_frames(clip_path("bunny"), count=1)[0]
+    pan = camera_move(photo, (0, 300, 384, 516), (892, 300, 1276, 516), 224, (256, 144))
+    tilt = camera_move(photo, (800, 504, 1184, 720), (800, 6, 1184, 222), 167, (256, 144))
+    zoom = camera_move(photo, (0, 0, 1280, 720), (680, 270, 1000, 450), 200, (256, 144))
+    return {
+        "pan": pan,
+        "tilt": tilt,
+        "zoom in": zoom,
+        "zoom out": zoom[::-1],
+        "cuts": np.concatenate([pan[:75], tilt[90:160], zoom[100:180]]),
+        **{clip: read_frames(clip_path(clip), (256, 144)) for clip in CLIPS},
+    }
+
+
+def _three_ways(engine: Engine, footage: Pixels, drift: Drift) -> dict[str, Pixels]:
+    with mock.patch("mutoscope.extend.chain.DriftCorrector", WholeFrameCorrector):
+        whole_frame = replay(engine, footage, drift).frames
+    return {
+        "no correction": replay(engine, footage, drift, correction=0).frames,
+        "whole frame held": whole_frame,
+        "Mutoscope": replay(engine, footage, drift).frames,
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("videos", nargs="*", type=Path, help="your own footage, in place of the usual cases")
+    parser.add_argument("--drifts", nargs="+", choices=DRIFTS, default=list(DRIFTS))
+    parser.add_argument("--picture", type=Path, help="only draw the first case, 3%% darker a clip, to this file")
+    args = parser.parse_args()
+    engine = Engine.load("demo", device="cpu")
+    cases = _cases(args.videos)
+    if args.picture:
+        footage = next(iter(cases.values()))
+        videos = {"the footage": footage, **_three_ways(engine, footage, DRIFTS["3% darker"])}
+        draw_strips(list(videos.items()), 5, engine.spec.fps, args.picture)
+        return
+
+    print(f"{'':20}{'drift a clip':20}no correction  whole frame held  Mutoscope")
+    for name, footage in cases.items():
+        for drift in args.drifts:
+            errors = [ending_error(frames, footage) for frames in _three_ways(engine, footage, DRIFTS[drift]).values()]
+            print(f"{name:20}{drift:20}{errors[0]:13.1f}{errors[1]:18.1f}{errors[2]:11.1f}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

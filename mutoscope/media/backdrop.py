@@ -1,0 +1,33 @@
+"""A subject on a plain backdrop, where there is too little to track. Values are in levels of 255."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mutoscope.media.tone import Tone
+
+_PLAIN = 8.0  # the furthest that a cell of the backdrop is from its colour
+_SHARE = 0.6  # of the cells, that the backdrop must cover
+_SUBJECT = 0.02  # of the cells: those that stand out most
+_FAINT = 20.0  # a subject that stands out less than this says little about gain
+
+
+class Backdrop(NamedTuple):
+    colour: Any
+    contrast: Any  # of the subject against it, by channel. The subject's size and place do not matter
+
+    def change_to(self, other: "Backdrop") -> Tone:
+        gain = np.sqrt((other.contrast**2 + _FAINT**2) / (self.contrast**2 + _FAINT**2))
+        return Tone(gain, other.colour - gain * self.colour)
+
+
+def find_backdrop(frames: Sequence[Any]) -> Backdrop | None:
+    """From the cells of some frames, each [cells, 3]. The last frame gives the colour."""
+    colours = [np.median(cells, 0) for cells in frames]
+    distances = np.concatenate([np.abs(cells - colour) for cells, colour in zip(frames, colours, strict=True)])
+    if np.mean(distances.max(1) < _PLAIN) < _SHARE:
+        return None
+    count = max(1, round(_SUBJECT * len(distances)))
+    furthest = distances[distances.sum(1).argsort()[-count:]]
+    return Backdrop(colours[-1], furthest.mean(0))
