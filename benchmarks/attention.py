@@ -1,4 +1,4 @@
-"""Sparse attention's time beside torch's dense attention and FlexAttention, on whichever device is there."""
+"""Sparse attention's time beside the faster of two dense kernels, torch's and our own, on whichever device is there."""
 
 import argparse
 import math
@@ -9,31 +9,64 @@ import torch
 from benchmarks import peers
 from benchmarks.measure import Work, default_device, describe, interleaved, peak_bytes
 from mutoscope.attention import sparse_attention
-from mutoscope.attention._choice import sparse_pays
+from mutoscope.attention._auto import sparse_pays
 from mutoscope.attention._dense import dense_attention
-from mutoscope.attention._policy import REUSE
+from mutoscope.attention._devices import kernels_for
 from mutoscope.attention._protocol import Grid
-from mutoscope.attention._sparse import kernels_for
+from mutoscope.attention._reuse import REUSE
 
 LENGTHS = ((2, 30, 52), (4, 30, 44), (5, 32, 52), (11, 30, 52), (21, 30, 52), (21, 48, 80))
+DENSE = ("torch's dense", "ours, dense")
 
 
-def measure(grid: Grid, args: argparse.Namespace, with_peers: bool) -> tuple[dict[str, float], dict[str, Work]]:
+def contenders(grid: Grid, args: argparse.Namespace) -> dict[str, Work]:
     qkv = peers.inputs(grid, args.heads, args.dim, default_device())
     q, k, v = qkv
-    contenders: dict[str, Work] = {
-        "dense": partial(dense_attention, *qkv),
+    found: dict[str, Work] = {
+        "torch's dense": partial(dense_attention, q, k, v),
+        "ours, dense": peers.own_dense(qkv, grid, kernels_for(q.device)),
         "cold": partial(sparse_attention, q, k, v, grid, args.density),
         "in a run": peers.in_a_run(qkv, grid, args.density),
     }
-    if with_peers:
-        contenders["tile formula"] = partial(sparse_attention, q, k, v, grid, args.density, method="tiles")
-        contenders["FlexAttention"] = peers.flex(qkv, args.density)
-    for name in contenders.keys() - {"dense"} if qkv.is_cpu else contenders:
-        contenders[name]()
-    times = interleaved(contenders, args.rounds, qkv.device, warm_up=False)
+    if not args.lengths:
+        found["tile formula"] = partial(sparse_attention, q, k, v, grid, args.density, method="tiles")
+    if not args.lengths and args.flex:
+        found["FlexAttention"] = peers.flex(qkv, args.density)
+    return found
+
+
+def measure(works: dict[str, Work], rounds: int) -> dict[str, float]:
+    device = default_device()
+    for name, work in works.items():
+        if device.type != "cpu" or name not in (*DENSE, "in a run"):  # on a CPU those have nothing to compile
+            work()
+    times = interleaved(works, rounds, device, warm_up=False)
     times["in a run"] /= REUSE
-    return times, contenders
+    return times
+
+
+def at_480p(args: argparse.Namespace) -> None:
+    times = measure(contenders((21, 30, 52), args), args.rounds)
+    fastest = min(times[name] for name in DENSE)
+    for name, time in times.items():
+        ratios = f"{fastest / time:5.2f}x the faster dense kernel, {times[DENSE[0]] / time:5.2f}x torch's"
+        print(f"{name:14} {time * 1000:9.1f} ms  {ratios}")
+
+
+def by_length(args: argparse.Namespace) -> None:
+    device = default_device()
+    dtype = peers.inputs((1, 1, 1), 1, 1, device).dtype
+    print("tokens   dense ms    cold  in a run  dense MB  sparse MB  auto picks")
+    for grid in LENGTHS[: args.lengths]:
+        works = contenders(grid, args)
+        times = measure(works, args.rounds)
+        fastest = min(times[name] for name in DENSE)
+        dense, sparse = (peak_bytes(works[name], device) / 1e6 for name in (DENSE[0], "cold"))
+        shape = (math.prod(grid), args.heads, args.dim)
+        pays = sparse_pays(shape, args.density, device, dtype, kernels_for(device), dense_attention)
+        ratios = f"{fastest / times['cold']:6.2f}x {fastest / times['in a run']:8.2f}x"
+        choice = "sparse" if pays else "dense"
+        print(f"{shape[0]:6} {fastest * 1000:10.1f} {ratios} {dense:9.0f} {sparse:10.0f}  {choice}", flush=True)
 
 
 @torch.no_grad()
@@ -43,23 +76,16 @@ def main() -> None:
     parser.add_argument("--dim", type=int, default=128)
     parser.add_argument("--density", type=float, default=0.125)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--lengths", action="store_true", help="time and memory from 3k to 80k tokens")
-    args, device = parser.parse_args(), default_device()
-    print(f"{describe(device)}; {args.heads} heads of {args.dim}, density {args.density}")
-    if not args.lengths:
-        times = measure((21, 30, 52), args, with_peers=True)[0]
-        for name, time in times.items():
-            print(f"{name:14} {time * 1000:9.1f} ms  {times['dense'] / time:5.2f}x dense")
-        return
-    print("tokens   dense ms    cold  in a run  dense MB  sparse MB  auto picks")
-    for grid in LENGTHS:
-        times, contenders = measure(grid, args, with_peers=False)
-        dense, sparse = (peak_bytes(contenders[name], device) / 1e6 for name in ("dense", "cold"))
-        shape, dtype = (math.prod(grid), args.heads, args.dim), peers.inputs((1, 1, 1), 1, 1, device).dtype
-        pays = sparse_pays(shape, args.density, device, dtype, kernels_for(device), dense_attention)
-        ratios = f"{times['dense'] / times['cold']:6.2f}x {times['dense'] / times['in a run']:8.2f}x"
-        choice = "sparse" if pays else "dense"
-        print(f"{shape[0]:6} {times['dense'] * 1000:10.1f} {ratios} {dense:9.0f} {sparse:10.0f}  {choice}")
+    parser.add_argument("--flex", action=argparse.BooleanOptionalAction, default=True, help="time FlexAttention too")
+    parser.add_argument(
+        "--lengths", type=int, nargs="?", const=len(LENGTHS), help="time and memory at so many lengths, from 3k to 80k"
+    )
+    args = parser.parse_args()
+    print(f"{describe(default_device())}; {args.heads} heads of {args.dim}, density {args.density}")
+    if args.lengths:
+        by_length(args)
+    else:
+        at_480p(args)
 
 
 if __name__ == "__main__":

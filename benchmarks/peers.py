@@ -10,8 +10,11 @@ from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from benchmarks.measure import Work
 from mutoscope.attention._blocks import Kernels
 from mutoscope.attention._dense import dense_attention
-from mutoscope.attention._policy import REUSE, SparsePolicy
+from mutoscope.attention._layouts import tile_layout
+from mutoscope.attention._planning import formula_plan
+from mutoscope.attention._policy import SparsePolicy
 from mutoscope.attention._protocol import Grid, Site
+from mutoscope.attention._reuse import REUSE
 
 
 def inputs(grid: Grid, heads: int, dim: int, device: torch.device) -> Tensor:
@@ -28,6 +31,14 @@ def torch_dense(qkv: Tensor, backend: SDPBackend) -> Work:
     return work
 
 
+def own_dense(qkv: Tensor, grid: Grid, kernels: Kernels) -> Work:
+    """Our kernel with every block kept. Packing is done beforehand."""
+    q, k, v = qkv[:, 0]
+    blocks = kernels.pack(q, k, v, tile_layout(grid, q.device))
+    plan = formula_plan(blocks, 1, kernels)
+    return lambda: kernels.attend(blocks, plan)
+
+
 def flex(qkv: Tensor, density: float, block: int = 128) -> Work:
     """Compiled FlexAttention at its best: layout and block choice are done beforehand, and nothing is estimated."""
     q, k, v = torch.nn.functional.pad(qkv.transpose(2, 3), (0, 0, 0, -qkv.shape[2] % block)).contiguous()
@@ -42,8 +53,9 @@ def flex(qkv: Tensor, density: float, block: int = 128) -> Work:
 
 
 def in_a_run(qkv: Tensor, grid: Grid, density: float, kernels: Kernels | None = None) -> Work:
-    """REUSE steps as the engine takes them: one ordering of the tokens, and the error measured at every step."""
-    policy, steps = SparsePolicy(0, 1, density, kernels=kernels), itertools.count()
+    """REUSE steps of a render: one plan, and its share of the probes. Guidance would halve the plan's cost."""
+    policy = SparsePolicy(0, 1, density, kernels=kernels)
+    steps = itertools.count()
 
     def work() -> None:
         for step in itertools.islice(steps, REUSE):

@@ -69,7 +69,7 @@ class Count(TorchDispatchMode):
     def total(self, *stages: str) -> Total:
         """Of those stages, or of all."""
         rows = [row for row in self.launches if not stages or row.stage in stages]
-        return Total(len(rows), *(sum(row[column] for row in rows) for column in range(2, 6)))
+        return Total(len(rows), *(sum(getattr(row, name) for row in rows) for name in Total._fields[1:]))
 
     def table(self) -> str:
         lines = [f"  {'stage':18}{'launches':>9}{'GB':>9}{'GFLOP':>10}{'floor ms':>10}{'cautious':>10}"]

@@ -1,13 +1,10 @@
-"""Tokens laid out in equal blocks, and the plan that a kernel carries out on them."""
+"""Tokens laid out in equal blocks, the plan that is carried out on them, and the kernels that do so."""
 
-import functools
 from collections.abc import Hashable
 from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
-
-from mutoscope.attention._protocol import Grid
 
 
 class Layout(NamedTuple):
@@ -17,6 +14,19 @@ class Layout(NamedTuple):
     keys: Tensor  # the same
     sizes: Tensor  # [blocks]: real tokens
     padding: Tensor  # flat indices of the other slots
+
+
+class Level(NamedTuple):
+    """One level of the tree that orders tokens. A node is a run of positions in the order."""
+
+    starts: Tensor  # [nodes]
+    sizes: Tensor  # [nodes]
+    node_of: Tensor  # [tokens]: each position's node
+    chunks: Tensor  # [chunks, 2]: a node, and a position at which up to SPLIT_SAMPLE of its own begin
+    longest: int
+
+
+SPLIT_SAMPLE = 256  # tokens of a node that its direction is found from
 
 
 class Blocks(NamedTuple):
@@ -29,6 +39,7 @@ class Blocks(NamedTuple):
     rows: Tensor  # [heads, blocks, block size]: each query's place in raster order
     sizes: Tensor
     tokens: int
+    steps: Tensor | None = None  # [2, heads, blocks]: what 1 stands for in q and in k, if they are int8
 
     @property
     def scale(self) -> float:
@@ -56,21 +67,48 @@ class Plan(NamedTuple):
     bias: Tensor  # the same shape; -inf where kept
     slope: Tensor  # [heads, dim, dim]
     offset: Tensor  # [heads, query blocks, dim]
+    pairs: int | None = None  # how many are kept, if the host knows; only the cost model reads it
 
 
 class Kernels(Hashable, Protocol):
-    """The four passes over the tokens. `_reference`, `_cpu`, `_native` and `_triton` each provide them."""
+    """The passes over the tokens. `_reference` defines them; `_cpu`, `_native` and `_triton` are quicker.
 
-    def log_masses(self, blocks: Blocks) -> Tensor:
-        """[heads, i, j]: log of the sum of exp(q_mean_i.k_u) over the tokens u of block j."""
+    An anchor is a block's mean query.
+    """
+
+    def split_keys(self, points: Tensor, order: Tensor, level: Level, bits: int) -> Tensor:
+        """[sets * tokens], int32: sorting by these sorts every node of a level along its own direction.
+
+        `points` is [sets, tokens, features], and `order` [sets, tokens] holds flat indices into it.
+        A key is its set and node, then `bits` bits of its place along that direction.
+        """
+        ...
+
+    def pack(self, q: Tensor, k: Tensor, v: Tensor, layout: Layout) -> Blocks:
+        """Gather q, k and v [tokens, heads, dim] into blocks."""
+        ...
+
+    def slope(self, blocks: Blocks) -> Tensor:
+        """[heads, dim, dim]: the covariance of keys and values inside a block, on average."""
+        ...
+
+    def biases(self, blocks: Blocks) -> Tensor:
+        """[heads, i, j]: the log of the sum, over the keys k of block j, of exp(anchor_i.(k - k_mean_j))."""
         ...
 
     def shares(self, blocks: Blocks, bias: Tensor) -> Tensor:
-        """[heads, i, j]: the mean, over the queries q of block i, of the softmax over j of q.k_mean_j + bias_ij."""
+        """[heads, i, j]: the mean square, over block i's queries q, of the softmax over j of q.k_mean_j + bias_ij."""
         ...
 
-    def weighted_values(self, blocks: Blocks, shift: Tensor) -> Tensor:
-        """[heads, i, dim]: the sum of exp(q_mean_i.k_u + shift_ij) v_u over all tokens."""
+    def anchor(self, blocks: Blocks, keep: Tensor) -> tuple[Tensor, Tensor]:
+        """`biases`, with -inf where kept, and what the block means miss of each anchor's attention to the rest.
+
+        That is [heads, i, dim]: the mean of v - v_mean over the skipped keys, weighted by exp(anchor_i.k).
+        """
+        ...
+
+    def quantise(self, blocks: Blocks) -> Blocks:
+        """For `attend` alone: q and k in 8 bits, with a step for each block, once the keys' mean is taken off."""
         ...
 
     def attend(self, blocks: Blocks, plan: Plan) -> Tensor:
@@ -81,43 +119,3 @@ class Kernels(Hashable, Protocol):
 def wide(x: Tensor) -> Tensor:
     """In fp32, or in fp64 if it already is."""
     return x.to(torch.promote_types(x.dtype, torch.float32))
-
-
-def pack(q: Tensor, k: Tensor, v: Tensor, layout: Layout) -> Blocks:
-    """Gather q, k and v [tokens, heads, dim] into blocks."""
-    tokens, heads, dim = q.shape
-    head = torch.arange(heads, device=q.device)[:, None, None]
-    packed, means = [], []
-    for x, slots in ((q, layout.queries), (k, layout.keys), (v, layout.keys)):
-        rows = slots.long() * heads + head
-        x = x.reshape(-1, dim).index_select(0, rows.flatten()).view(heads, -1, dim).index_fill_(1, layout.padding, 0)
-        packed.append(x.view(*rows.shape, dim))
-        total = packed[-1].sum(2, dtype=torch.promote_types(x.dtype, torch.float32))
-        means.append((total / layout.sizes[:, None]).to(x.dtype))
-    places = layout.queries.expand(heads, -1, -1).contiguous()
-    return Blocks(packed[0], packed[1], packed[2], means[0], means[1], means[2], places, layout.sizes, tokens)
-
-
-def packed_layout(queries: Tensor, keys: Tensor, block: int) -> Layout:
-    """Cut two orders [heads or 1, tokens] into runs of `block`. Only the last run is ragged."""
-    tokens, device = queries.shape[1], queries.device
-    spare = -tokens % block
-    queries, keys = (torch.nn.functional.pad(x.int(), (0, spare)).unflatten(1, (-1, block)) for x in (queries, keys))
-    sizes = (tokens - torch.arange(0, tokens, block, device=device, dtype=torch.int32)).clamp(max=block)
-    return Layout(queries, keys, sizes, torch.arange(tokens, tokens + spare, device=device))
-
-
-def tile_slots(grid: Grid) -> Tensor:
-    """[tiles, 64]: the tokens of each 4x4x4 tile, and -1 where the tile overhangs the grid."""
-    t, h, w = grid
-    index = torch.nn.functional.pad(torch.arange(t * h * w).view(grid), (0, -w % 4, 0, -h % 4, 0, -t % 4), value=-1)
-    return index.unfold(0, 4, 4).unfold(1, 4, 4).unfold(2, 4, 4).reshape(-1, 64)
-
-
-@functools.lru_cache(8)
-def tile_layout(grid: Grid, device: torch.device) -> Layout:
-    """Tiles with no padding between them. Whole ones come first, so that the edges' do not shift them off a block."""
-    slots = tile_slots(grid)
-    slots = slots[(slots < 0).sum(1).argsort(stable=True)]
-    order = slots[slots >= 0][None].to(device)
-    return packed_layout(order, order, 64)

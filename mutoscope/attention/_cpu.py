@@ -6,6 +6,9 @@ import torch
 from torch import Tensor
 
 from mutoscope.attention._blocks import Blocks, Plan
+from mutoscope.attention._reference import pack, quantise, slope, split_keys
+
+__all__ = ["anchor", "attend", "biases", "pack", "quantise", "shares", "slope", "split_keys"]
 
 _CHUNK = 2**20  # logits at a time, which stay in cache
 _ONEDNN = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
@@ -22,18 +25,23 @@ def _padding_bias(blocks: Blocks) -> Tensor:
     return blocks.real.to(blocks.q.dtype).log()
 
 
+def _parts(count: int, block: int) -> list[slice]:
+    step = max(1, _CHUNK // (count * block))
+    return [slice(start, start + step) for start in range(0, count, step)]
+
+
 def _anchor_logits(blocks: Blocks) -> Iterator[tuple[int, slice, Tensor]]:
     """A head, some key blocks, and their logits with the mean queries: [query blocks, key blocks, block size]."""
     heads, count, block, _ = blocks.k.shape
-    padding, step = _padding_bias(blocks), max(1, _CHUNK // (count * block))
+    padding = _padding_bias(blocks)
     for head in range(heads):
         anchors = blocks.q_mean[head] * blocks.scale
-        for part in (slice(start, start + step) for start in range(0, count, step)):
+        for part in _parts(count, block):
             logits = _linear(anchors, blocks.k[head, part].flatten(0, 1), padding[part].flatten())
             yield head, part, logits.view(count, -1, block)
 
 
-def log_masses(blocks: Blocks) -> Tensor:
+def _log_masses(blocks: Blocks) -> Tensor:
     heads, count = blocks.k.shape[:2]
     out = blocks.q.new_empty(heads, count, count)
     for head, part, logits in _anchor_logits(blocks):
@@ -42,47 +50,61 @@ def log_masses(blocks: Blocks) -> Tensor:
     return out
 
 
+def _less_the_means(blocks: Blocks, log_masses: Tensor) -> Tensor:
+    return torch.baddbmm(log_masses, blocks.q_mean, blocks.k_mean.mT, alpha=-blocks.scale)
+
+
+def biases(blocks: Blocks) -> Tensor:
+    return _less_the_means(blocks, _log_masses(blocks))
+
+
 def shares(blocks: Blocks, bias: Tensor) -> Tensor:
     heads, count, block, _ = blocks.q.shape
-    out, step = torch.empty_like(bias), max(1, _CHUNK // (count * block))
+    out = torch.empty_like(bias)
     weights = (blocks.real.to(bias.dtype) / blocks.sizes[:, None])[:, None]
     for head in range(heads):
         means = blocks.k_mean[head] * blocks.scale
-        for part in (slice(start, start + step) for start in range(0, count, step)):
+        for part in _parts(count, block):
             logits = _linear(blocks.q[head, part].flatten(0, 1), means).view(-1, block, count)
-            out[head, part] = (weights[part] @ logits.add_(bias[head, part, None]).softmax(2))[:, 0]
+            squares = logits.add_(bias[head, part, None]).softmax(2).square_()
+            out[head, part] = (weights[part] @ squares)[:, 0]
     return out
 
 
-def weighted_values(blocks: Blocks, shift: Tensor) -> Tensor:
-    out = torch.zeros_like(blocks.v_mean)
-    # exp is several times slower where it underflows, so skipped blocks are zeroed after it.
-    used = shift.isfinite().to(shift.dtype)[..., None]
+def anchor(blocks: Blocks, keep: Tensor) -> tuple[Tensor, Tensor]:
+    rest = _log_masses(blocks).masked_fill_(keep, -torch.inf)
+    total = rest.logsumexp(2, keepdim=True).nan_to_num(neginf=0)
+    missed = -(rest - total).exp() @ blocks.v_mean
+    # exp is several times slower where it underflows, so kept blocks are zeroed after it.
+    skipped = (~keep).to(rest.dtype)[..., None]
     for head, part, logits in _anchor_logits(blocks):
-        weights = logits.add_(shift[head, :, part, None]).clamp_(min=-60).exp_().mul_(used[head, :, part])
-        out[head] += _linear(weights.flatten(1), blocks.v[head, part].flatten(0, 1).T)
-    return out
+        weights = logits.sub_(total[head, :, None]).clamp_(-60, 1).exp_().mul_(skipped[head, :, part])
+        missed[head] += _linear(weights.flatten(1), blocks.v[head, part].flatten(0, 1).T)
+    return _less_the_means(blocks, rest), missed
 
 
 def attend(blocks: Blocks, plan: Plan) -> Tensor:
     heads, count, block, dim = blocks.q.shape
-    padding, real = _padding_bias(blocks), blocks.real.flatten()
+    padding = _padding_bias(blocks)
+    real = blocks.real.flatten()
     # Each buffer holds the block means, then the kept blocks.
     keys, values = blocks.q.new_empty(2, count * (1 + block), dim)
     bias = blocks.q.new_empty(count * (1 + block))
-    mixed, estimated = torch.empty_like(blocks.q[0]), blocks.q.new_empty(count, block, 1)
+    mixed = torch.empty_like(blocks.q[0])
+    estimated = blocks.q.new_empty(count, block, 1)
     out = blocks.q.new_empty(blocks.tokens + 1, heads, dim)  # padding lands in the last row
     for head in range(heads):
-        q, k, v = blocks.q[head] * blocks.scale, blocks.k[head], blocks.v[head]
-        keys[:count], values[:count] = blocks.k_mean[head], blocks.v_mean[head]
+        q = blocks.q[head] * blocks.scale
+        keys[:count] = blocks.k_mean[head]
+        values[:count] = blocks.v_mean[head]
         kept = plan.keep[head].nonzero()[:, 1].contiguous().split(plan.keep[head].sum(1).tolist())
         for i, chosen in enumerate(kept):
             end = count + len(chosen) * block
             bias[:count] = plan.bias[head, i]
             torch.index_select(padding, 0, chosen, out=bias[count:end].view(-1, block))
-            torch.index_select(k, 0, chosen, out=keys[count:end].view(-1, block, dim))
+            torch.index_select(blocks.k[head], 0, chosen, out=keys[count:end].view(-1, block, dim))
             weights = _linear(q[i], keys[:end], bias[:end]).softmax(1)
-            torch.index_select(v, 0, chosen, out=values[count:end].view(-1, block, dim))
+            torch.index_select(blocks.v[head], 0, chosen, out=values[count:end].view(-1, block, dim))
             mixed[i] = _linear(weights, values[:end].T)
             torch.sum(weights[:, :count], 1, keepdim=True, out=estimated[i])
         mixed.addcmul_(estimated, _linear(q, plan.slope[head].T).add_(plan.offset[head, :, None]))

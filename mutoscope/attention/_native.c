@@ -1,4 +1,4 @@
-// The four passes of `_blocks.Kernels` in fp32, for GCC or Clang. BLOCK is defined on the command line.
+// The heavy passes of `_blocks.Kernels` in fp32, for GCC or Clang. BLOCK is defined on the command line.
 //
 // A block's queries lie across the vector lanes, as rows of BLOCK floats. So keys and values are read where they
 // are, one scalar at a time, with no gathering, and a softmax needs no sums across lanes.
@@ -27,7 +27,7 @@ typedef struct {  // `_native._Work`
     const int32_t *rows, *sizes;
     const uint8_t *keep;
     const float *bias, *slope, *offset;
-    float *out;
+    float *table, *out;
     int64_t heads, count, dim, taken;
 } Work;
 
@@ -46,13 +46,13 @@ INLINE floats larger(floats a, floats b) {
     return (floats)((first & (ints)a) | (~first & (ints)b));
 }
 
-// 2^n by its bits, times a Taylor series for the rest. It is 0 well before denormals, which are slow.
+// 2^n by its bits, times a Taylor series for the rest. It is 0 before its square is a denormal, which is slow.
 INLINE floats exponential(floats x) {
     floats shifted = x * 1.44269504f + 12582912.0f, n = shifted - 12582912.0f;
     floats r = x - n * 0.693145752f - n * 1.42860677e-6f;
     floats p = 1 + r * (1 + r * (0.5f + r * (1 / 6.f + r * (1 / 24.f + r * (1 / 120.f + r * (1 / 720.f))))));
     floats power = (floats)((((ints)shifted & 0x1ff) + 127) << 23);
-    return (floats)((ints)(p * power) & ~(x < -60.0f));
+    return (floats)((ints)(p * power) & ~(x < -40.0f));
 }
 
 INLINE void tile(int tall, row *out, const floats *fade, const float *a, int64_t down, int64_t along, const row *b,
@@ -116,19 +116,41 @@ static void update(Softmax *softmax, row *logits, int64_t size) {
 }
 
 // Each pass has 3 dim + max(BLOCK, count) rows of scratch to itself.
-void log_masses(Work *w, row *scratch) {
+
+// `biases`, or with `keep` also the rest of `anchor`. BLOCK anchors lie across the lanes.
+void anchors(Work *w, row *scratch) {
     int64_t count = w->count, dim = w->dim, groups = (count + BLOCK - 1) / BLOCK;
-    row *q = scratch, *logits = q + dim;
+    row *q = scratch, *sums = q + dim, *weights = sums + dim;
     TAKE(item, w->heads * groups) {
         int64_t head = item / groups * count, first = item % groups * BLOCK, size = least(BLOCK, count - first);
+        Softmax rest = empty();
         load_queries(q, w->q_mean + (head + first) * dim, size, dim);
+        fill(sums, dim, 0);
         EACH(j, count) {
-            const float *k = w->k + (head + j) * BLOCK * dim;
-            Softmax softmax = empty();
-            product(logits, 0, w->sizes[j], k, dim, 1, q, dim, k + BLOCK * dim);
-            update(&softmax, logits, w->sizes[j]);
-            EACH(i, size) w->out[(head + first + i) * count + j] = LANE(softmax.peak, i) + logf(LANE(softmax.total, i));
+            const float *k = w->k + (head + j) * BLOCK * dim, *v = w->v + (head + j) * BLOCK * dim;
+            int64_t keys = w->sizes[j];
+            Softmax block = empty();
+            row mean = {0}, mass;
+            product(weights, 0, keys, k, dim, 1, q, dim, w->keep ? v : k + BLOCK * dim);
+            EACH(u, keys) UNROLLED(c, VECTORS) mean[c] += weights[u][c];
+            update(&block, weights, keys);
+            fill(&mass, 1, -INFINITY);
+            EACH(i, size) {
+                int64_t pair = (head + first + i) * count + j;
+                if (!w->keep || !w->keep[pair]) LANE(mass, i) = LANE(block.peak, i) + logf(LANE(block.total, i));
+                w->table[pair] = LANE(mass, i) - LANE(mean, i) / keys;
+            }
+            if (!w->keep) continue;
+            // Weights that sum to zero over the block give v - v_mean.
+            update(&rest, &mass, 1);
+            EACH(c, VECTORS) {
+                floats factor = mass[c] / block.total[c], level = mass[c] / (float)keys;
+                EACH(u, keys) weights[u][c] = weights[u][c] * factor - level;
+            }
+            product(sums, rest.fade, dim, v, 1, dim, weights, keys, k + BLOCK * dim);
         }
+        if (!w->keep) continue;
+        EACH(i, size) EACH(d, dim) w->out[(head + first + i) * dim + d] = LANE(sums[d], i) / fmaxf(LANE(rest.total, i), 1);
     }
 }
 
@@ -143,33 +165,14 @@ void shares(Work *w, row *scratch) {
         product(logits, 0, count, w->k_mean + item / count * count * dim, dim, 1, q, dim, queries);
         EACH(j, count) EACH(c, VECTORS) logits[j][c] += w->bias[item * count + j];
         update(&softmax, logits, count);
-        EACH(u, BLOCK) LANE(weights, u) = u < size ? 1 / (size * LANE(softmax.total, u)) : 0;
+        EACH(u, BLOCK) LANE(weights, u) = u < size ? 1 / (size * LANE(softmax.total, u) * LANE(softmax.total, u)) : 0;
         EACH(j, count) {
             floats sum = {0};
             float share = 0;
-            EACH(c, VECTORS) sum += logits[j][c] * weights[c];
+            EACH(c, VECTORS) sum += logits[j][c] * logits[j][c] * weights[c];
             EACH(lane, LANES) share += sum[lane];
-            w->out[item * count + j] = share;
+            w->table[item * count + j] = share;
         }
-    }
-}
-
-void weighted_values(Work *w, row *scratch) {
-    int64_t count = w->count, dim = w->dim, groups = (count + BLOCK - 1) / BLOCK;
-    row *q = scratch, *sums = q + dim, *weights = sums + dim, shift, one;
-    fill(&one, 1, 1);
-    TAKE(item, w->heads * groups) {
-        int64_t head = item / groups * count, first = item % groups * BLOCK, size = least(BLOCK, count - first);
-        load_queries(q, w->q_mean + (head + first) * dim, size, dim);
-        fill(sums, dim, 0);
-        EACH(j, count) {
-            const float *k = w->k + (head + j) * BLOCK * dim, *v = w->v + (head + j) * BLOCK * dim;
-            EACH(i, BLOCK) LANE(shift, i) = i < size ? w->bias[(head + first + i) * count + j] : LOWEST;
-            product(weights, 0, w->sizes[j], k, dim, 1, q, dim, v);
-            EACH(u, w->sizes[j]) UNROLLED(c, VECTORS) weights[u][c] = exponential(weights[u][c] + shift[c]);
-            product(sums, one, dim, v, 1, dim, weights, w->sizes[j], k + BLOCK * dim);
-        }
-        EACH(i, size) EACH(d, dim) w->out[(head + first + i) * dim + d] = LANE(sums[d], i);
     }
 }
 

@@ -18,12 +18,16 @@ from torch import Tensor
 
 from mutoscope.attention import _cpu
 from mutoscope.attention._blocks import Blocks, Plan
+from mutoscope.attention._cache import cache_folder
+from mutoscope.attention._reference import pack, quantise, slope, split_keys
+
+__all__ = ["anchor", "attend", "biases", "pack", "quantise", "shares", "slope", "split_keys"]
 
 log = logging.getLogger(__name__)
 _SOURCE = Path(__file__).with_suffix(".c")
 _FLAGS = ("-O2", "-ffp-contract=fast", "-fno-strict-aliasing")
 _TYPES = {"rows": torch.int32, "sizes": torch.int32, "keep": torch.bool}
-_TENSORS = (*Blocks._fields[:-1], *Plan._fields, "out")
+_TENSORS = (*Blocks._fields[:8], *Plan._fields[:4], "table", "out")
 _ALONE = 2**24  # multiplications of dense attention, below which threads cost more than they save
 
 
@@ -40,7 +44,7 @@ def build(block: int, target: str = "-march=native") -> ctypes.CDLL:
     # The macros name the compiler and the processor's features, and hosts may share a home folder.
     macros = sorted(run([*command, "-E", "-dM", _SOURCE]).stdout.splitlines())
     name = hashlib.sha256(b"\n".join([_SOURCE.read_bytes(), *macros])).hexdigest()[:24] + ".so"
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "mutoscope")
+    cache = cache_folder()
     try:
         return ctypes.CDLL(str(cache / name))
     except OSError:
@@ -53,7 +57,9 @@ def build(block: int, target: str = "-march=native") -> ctypes.CDLL:
     with folder:
         built = Path(folder.name, name)
         run([*command, "-shared", "-fPIC", _SOURCE, "-o", built, "-lm"])
-        return ctypes.CDLL(str(built.replace(cache / name) if built.is_relative_to(cache) else built))
+        if built.is_relative_to(cache):
+            built = built.replace(cache / name)
+        return ctypes.CDLL(str(built))
 
 
 @functools.cache
@@ -61,49 +67,77 @@ def library(block: int) -> ctypes.CDLL | None:
     try:
         return build(block)
     except (OSError, subprocess.CalledProcessError) as error:
-        reason = (getattr(error, "stderr", None) or b"").decode(errors="replace").strip()[:200] or error
+        said = getattr(error, "stderr", None) or b""
+        reason = said.decode(errors="replace").strip()[:200] or error
         log.warning("Sparse attention will be slower: its CPU kernel needs a C compiler, cc or $CC (%s).", reason)
         return None
 
 
-def _fused(blocks: Blocks, name: str) -> Callable[..., Tensor] | None:
-    """That pass, as a function of its output's shape and its further tensors."""
-    heads, count, block, dim = blocks.q.shape
-    if blocks.q.dtype != torch.float32 or not blocks.q.is_cpu or block % 16 or not (built := library(block)):
+def _library_for(blocks: Blocks) -> ctypes.CDLL | None:
+    block = blocks.q.shape[2]
+    if blocks.q.dtype != torch.float32 or not blocks.q.is_cpu or block % 16:
         return None
-
-    def launch(*shape: int, **more: Tensor) -> Tensor:
-        given = blocks._asdict() | more | {"out": blocks.q.new_empty(shape)}
-        held = {n: given[n].to(_TYPES.get(n, torch.float32)).contiguous() for n in _TENSORS if n in given}
-        work = _Work(**{n: x.data_ptr() for n, x in held.items()}, heads=heads, count=count, dim=dim)
-
-        def share(_: object) -> None:
-            scratch = held["q"].new_empty(3 * dim + max(block, count), block)
-            getattr(built, name)(ctypes.byref(work), ctypes.c_void_p(scratch.data_ptr()))
-
-        threads = torch.get_num_threads() if blocks.tokens**2 * heads * dim > _ALONE else 1
-        with ThreadPoolExecutor(threads) as pool:
-            list((pool.map if threads > 1 else map)(share, range(threads)))
-        return held["out"]
-
-    return launch
+    return library(block)
 
 
-def log_masses(blocks: Blocks) -> Tensor:
-    (heads, count), launch = blocks.k.shape[:2], _fused(blocks, "log_masses")
-    return launch(heads, count, count) if launch else _cpu.log_masses(blocks)
+def _run(function: Any, blocks: Blocks, **tensors: Any) -> None:
+    """Call one pass on every thread. It writes to the tensors `table` and `out`."""
+    heads, count, block, dim = blocks.q.shape
+    given = blocks._asdict() | tensors
+    held = {name: given[name].to(_TYPES.get(name, torch.float32)).contiguous() for name in _TENSORS if name in given}
+    work = _Work(**{name: x.data_ptr() for name, x in held.items()}, heads=heads, count=count, dim=dim)
+
+    def take_a_share() -> None:
+        scratch = blocks.q.new_empty(3 * dim + max(block, count), block)
+        function(ctypes.byref(work), ctypes.c_void_p(scratch.data_ptr()))
+
+    if blocks.tokens**2 * heads * dim <= _ALONE:
+        take_a_share()
+        return
+    threads = torch.get_num_threads()
+    with ThreadPoolExecutor(threads) as pool:
+        for share in [pool.submit(take_a_share) for _ in range(threads)]:
+            share.result()
+
+
+def _new_table(blocks: Blocks) -> Tensor:
+    heads, count = blocks.q.shape[:2]
+    return blocks.q.new_empty(heads, count, count)
+
+
+def biases(blocks: Blocks) -> Tensor:
+    built = _library_for(blocks)
+    if built is None:
+        return _cpu.biases(blocks)
+    table = _new_table(blocks)
+    _run(built.anchors, blocks, table=table)
+    return table
 
 
 def shares(blocks: Blocks, bias: Tensor) -> Tensor:
-    launch = _fused(blocks, "shares")
-    return launch(*bias.shape, bias=bias) if launch else _cpu.shares(blocks, bias)
+    built = _library_for(blocks)
+    if built is None:
+        return _cpu.shares(blocks, bias)
+    table = _new_table(blocks)
+    _run(built.shares, blocks, bias=bias, table=table)
+    return table
 
 
-def weighted_values(blocks: Blocks, shift: Tensor) -> Tensor:
-    launch = _fused(blocks, "weighted_values")
-    return launch(*blocks.v_mean.shape, bias=shift) if launch else _cpu.weighted_values(blocks, shift)
+def anchor(blocks: Blocks, keep: Tensor) -> tuple[Tensor, Tensor]:
+    built = _library_for(blocks)
+    if built is None:
+        return _cpu.anchor(blocks, keep)
+    table = _new_table(blocks)
+    missed = blocks.q.new_empty(blocks.v_mean.shape)
+    _run(built.anchors, blocks, keep=keep, table=table, out=missed)
+    return table, missed
 
 
 def attend(blocks: Blocks, plan: Plan) -> Tensor:
-    (heads, _, dim), launch = blocks.v_mean.shape, _fused(blocks, "attend")
-    return launch(blocks.tokens, heads, dim, **plan._asdict()) if launch else _cpu.attend(blocks, plan)
+    built = _library_for(blocks)
+    if built is None:
+        return _cpu.attend(blocks, plan)
+    heads, _, dim = blocks.v_mean.shape
+    out = blocks.q.new_empty(blocks.tokens, heads, dim)
+    _run(built.attend, blocks, **plan._asdict(), out=out)
+    return out

@@ -8,86 +8,81 @@ from mutoscope.attention._blocks import Blocks, Kernels, Plan, wide
 _SAMPLES = 16  # tokens of a block that its spread is estimated from
 
 
-def formula_plan(blocks: Blocks, density: float) -> Plan:
+def formula_plan(blocks: Blocks, density: float, kernels: Kernels) -> Plan:
     """PISA (arXiv 2602.01077): top-k by block means, and each other block counted as n copies of its mean."""
     scores = wide(blocks.q_mean) @ wide(blocks.k_mean).mT
-    keep = top(scores, max(1, round(density * scores.shape[2])))
+    heads, count, _ = scores.shape
+    kept = max(1, round(density * count))
+    keep = top(scores, kept)
     bias = blocks.sizes.to(scores.dtype).log().expand_as(scores).masked_fill(keep, -torch.inf)
-    return Plan(keep, bias, _slope(blocks), torch.zeros_like(wide(blocks.v_mean)))
+    offset = scores.new_zeros(blocks.v_mean.shape)
+    return Plan(keep, bias, kernels.slope(blocks), offset, heads * count * kept)
 
 
-def anchored_plan(blocks: Blocks, log_masses: Tensor, keep: Tensor, kernels: Kernels) -> Plan:
+def anchored_plan(
+    blocks: Blocks, keep: Tensor, kernels: Kernels, pairs: int | None = None, slope: Tensor | None = None
+) -> Plan:
     """The formula, corrected so that it is exact for each block's mean query.
 
     What is left over is the product of two small things: a query's and a key's distance from their block means.
+    That holds with any slope, so an earlier call's will do.
     """
-    anchor = wide(blocks.q_mean) * blocks.scale
-    rest = log_masses.masked_fill(keep, -torch.inf)
-    total = rest.logsumexp(2, keepdim=True).nan_to_num(neginf=0)
-    exact = kernels.weighted_values(blocks, (-total).expand_as(rest).masked_fill(keep, -torch.inf))
-    estimated = (rest - total).exp() @ wide(blocks.v_mean)
-    slope = _slope(blocks)
-    return Plan(keep, rest - anchor @ wide(blocks.k_mean).mT, slope, exact - estimated - anchor @ slope)
+    bias, missed = kernels.anchor(blocks, keep)
+    if slope is None:
+        slope = kernels.slope(blocks)
+    offset = torch.baddbmm(missed, wide(blocks.q_mean), slope, alpha=-blocks.scale)
+    return Plan(keep, bias, slope, offset, pairs)
 
 
-def _slope(blocks: Blocks) -> Tensor:
-    """[heads, dim, dim]: how values change with keys inside a block, on average."""
-    residual, values = (blocks.k - blocks.k_mean[:, :, None]).flatten(1, 2), blocks.v.flatten(1, 2)
-    if values.dtype == torch.float16:  # the sum would overflow
-        residual, values = residual.float(), values.float()
-    return wide(residual.mT @ values) / blocks.tokens
-
-
-def expected_errors(blocks: Blocks, log_masses: Tensor, kernels: Kernels) -> Tensor:
+def expected_errors(blocks: Blocks, kernels: Kernels) -> Tensor:
     """[heads, i, j]: the squared error of estimating a pair of blocks, relative to the head's output.
 
-    It is the pair's share of the attention, times the spread of the logits that the estimate leaves out,
-    times the distance of the block's values from the output.
+    It is the square of the pair's share of the attention, times the spread of the logits that the estimate
+    leaves out, times the distance of the block's values from the output.
     """
     # Row by row: a block that only a few of the queries look at is invisible to their mean.
-    share = kernels.shares(blocks, log_masses - wide(blocks.q_mean) * blocks.scale @ wide(blocks.k_mean).mT)
+    squares = kernels.shares(blocks, kernels.biases(blocks))
+    share = squares.sqrt()
     v_mean = wide(blocks.v_mean)
-    output = share @ v_mean
-    dq, dk, dv = (
-        _residuals(blocks, x, mean)
-        for x, mean in ((blocks.q, blocks.q_mean), (blocks.k, blocks.k_mean), (blocks.v, blocks.v_mean))
-    )
-    q_spread, k_spread = _spread(dq, dk), _spread(dk, dq)
-    k_spread = k_spread / k_spread.mean(1, keepdim=True).clamp(min=1e-30)
+    output = share @ v_mean / share.sum(2, keepdim=True)
     power = output.square().sum(2)
-    reach = v_mean.square().sum(2) + dv.square().sum(3).mean(2)
-    distance = torch.baddbmm(power[:, :, None] + reach[:, None], output, v_mean.mT, alpha=-2).clamp_(min=0)
+
+    q_spread, k_spread, v_spread = _spreads(blocks)
+    reach = v_mean.square().sum(2) + v_spread
+    distance = torch.baddbmm(power[:, :, None] + reach[:, None], output, v_mean.mT, alpha=-2)
     rows = q_spread * blocks.sizes / power.mean(1, keepdim=True).clamp(min=1e-30)
-    return share.square_().mul_(distance).mul_(rows[:, :, None]).mul_(k_spread[:, None])
+    return squares.mul_(distance.clamp_(min=0)).mul_(rows[:, :, None]).mul_(k_spread[:, None])
 
 
-def _residuals(blocks: Blocks, x: Tensor, mean: Tensor) -> Tensor:
-    stride = max(1, x.shape[2] // _SAMPLES)
-    return wide(x[:, :, ::stride] - mean[:, :, None]) * blocks.real[:, ::stride, None]
+def _spreads(blocks: Blocks) -> Tensor:
+    """[q, k or v, heads, blocks]: the mean square distance of a block's tokens from their mean."""
+    stride = max(1, blocks.q.shape[2] // _SAMPLES)
+    real = blocks.real[:, ::stride]
+    parts = ((blocks.q, blocks.q_mean), (blocks.k, blocks.k_mean), (blocks.v, blocks.v_mean))
+    distances = torch.stack([(x[:, :, ::stride] - mean[:, :, None]).norm(dim=3) for x, mean in parts])
+    return (wide(distances).square() * real).sum(3) / real.sum(1)
 
 
-def _spread(own: Tensor, other: Tensor) -> Tensor:
-    """[heads, blocks]: the variance of the products of a block's residuals with the other side's."""
-    flat, other = own.flatten(1, 2), other.flatten(1, 2)
-    return (flat @ (other.mT @ other / other.shape[1]) * flat).view(*own.shape[:2], -1).mean(2)
+def budget(blocks: Blocks, density: float) -> int:
+    """Pairs of blocks to keep, over all heads. However small the grid, there is one for each head."""
+    heads, count, block, _ = blocks.q.shape
+    if density == 1:
+        return heads * count**2
+    return max(heads, int(density * heads * (blocks.tokens / block) ** 2))
 
 
-def select(blocks: Blocks, errors: Tensor, density: float) -> Tensor:
+def select(errors: Tensor, pairs: int) -> Tensor:
     """Spend one budget over all heads and query blocks, on the pairs that would be estimated worst."""
-    heads, _, block, _ = blocks.q.shape
-    count = errors.numel() if density == 1 else int(density * heads * (blocks.tokens / block) ** 2)
-    first = top(errors.flatten(), count).view_as(errors)
-    # Heads are judged by the root of their squared error, so a gain counts for less in one that is far off.
-    left = errors.masked_fill(first, 0).sum((1, 2), keepdim=True).sqrt()
-    return top((errors / left.clamp(min=1e-15)).flatten(), count).view_as(errors)
+    return top(errors.flatten(), pairs).view_as(errors)
 
 
 def top(scores: Tensor, count: int) -> Tensor:
     """A mask of exactly the `count` highest along the last axis."""
-    return torch.zeros_like(scores, dtype=torch.bool).scatter_(-1, scores.topk(count, sorted=False).indices, True)
+    highest = scores.topk(count, sorted=False).indices
+    return torch.zeros_like(scores, dtype=torch.bool).scatter_(-1, highest, True)
 
 
 def computed_share(blocks: Blocks, keep: Tensor) -> Tensor:
     """[heads]: the share of query-key pairs that are computed exactly."""
     share = blocks.sizes / blocks.tokens
-    return (keep * share).sum(2) @ share
+    return ((keep * share).sum(2) * share).sum(1)

@@ -1,20 +1,19 @@
-"""Sparse attention over a denoising run: dense warm-up, reused token orders, and a measured error."""
+"""Sparse attention over a denoising run: dense warm-up, reused plans, and a measured error."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 
 import torch
 from torch import Tensor
 
-from mutoscope.attention._blocks import Kernels, Layout
+from mutoscope.attention._blocks import Kernels
 from mutoscope.attention._clusters import cluster_layout
 from mutoscope.attention._dense import dense_attention
-from mutoscope.attention._fidelity import PROBE_ROWS, Fidelity, Probe
-from mutoscope.attention._planning import computed_share, top
+from mutoscope.attention._devices import kernels_for
+from mutoscope.attention._fidelity import PROBE_EVERY, Fidelity, Probe
+from mutoscope.attention._planning import anchored_plan, computed_share, top
 from mutoscope.attention._protocol import Attention, Site
-from mutoscope.attention._sparse import Routed, route, stack, working
-
-WARM_UP = 0.2  # the share of the steps that stays dense: they settle the composition
-REUSE = 5  # steps that a token order serves
+from mutoscope.attention._reuse import Held, Schedule, from_bits, to_bits
+from mutoscope.attention._sparse import Routed, carry_out, own_precision, stack, working
 
 
 class SparsePolicy:
@@ -27,43 +26,77 @@ class SparsePolicy:
         density: float,
         tolerance: float | None = None,
         *,
+        levels: Sequence[float] = (),
+        fresh_noise: bool = False,
+        int8: bool = False,
         kernels: Kernels | None = None,
         dense: Attention = dense_attention,
         fidelity: Fidelity | None = None,
     ) -> None:
         self.fidelity = fidelity or Fidelity()
-        self._dense_steps, self._dense_layers = round(WARM_UP * steps), min(1, layers - 1)
-        self._density, self._tolerance, self._kernels, self._dense = density, tolerance, kernels, dense
-        self._layouts: dict[Hashable, tuple[int, Layout]] = {}
+        self._schedule = Schedule(steps, levels, fresh_noise)
+        self._dense_layers = min(1, layers - 1)
+        self._density = density
+        self._tolerance = tolerance
+        self._int8 = int8
+        self._kernels = kernels
+        self._dense = dense
+        self._plans: dict[tuple[int, int], Held] = {}  # by layer, and item of the batch
         self._step = 0
+        self._expert: Hashable = None
+        # A short render probes more often, so that every layer has a figure.
+        self._probe_every = min(PROBE_EVERY, steps - self._schedule.dense_steps or PROBE_EVERY)
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, site: Site) -> Tensor:
-        if site.step < self._dense_steps or site.layer < self._dense_layers:
-            self.fidelity.dense_calls += 1
+        if site.step < self._schedule.dense_steps or site.layer < self._dense_layers:
+            self.fidelity.dense_calls += len(q)
             return self._dense(q, k, v, site)
-        if site.step != self._step:
-            self._step = site.step
-            self._layouts = {key: held for key, held in self._layouts.items() if site.step - held[0] < REUSE}
+        self._expire(site)
+        probed = self.fidelity.due(site.layer, self._probe_every)
         items = enumerate(zip(working(q), working(k), working(v), strict=True))
-        return stack([self._sparse(one_q, one_k, one_v, site, item) for item, (one_q, one_k, one_v) in items]).to(
-            q.dtype
-        )
+        with own_precision(q.device):
+            outputs = [self._sparse(*qkv, site, item, probed) for item, qkv in items]
+        return stack(outputs).to(q.dtype)
 
-    def _sparse(self, q: Tensor, k: Tensor, v: Tensor, site: Site, item: int) -> Tensor:
-        key = (site.branch, site.layer, item)
-        if key not in self._layouts:
-            self._layouts[key] = site.step, cluster_layout(q, k, site.grid)
-        routed = route(q, k, v, site.grid, self._density, self._kernels, self._layouts[key][1])
-        out = routed.attend()
-        if self._tolerance is not None:
-            _meet(self._tolerance, routed, out, Probe(q, k, v, f"steer {site.step} {site.layer}", 2 * PROBE_ROWS))
-        # Other rows than those that steered, or the figure would flatter.
-        errors = Probe(q, k, v, f"report {site.step} {site.layer}").errors(out)
-        self.fidelity.add(site.layer, computed_share(routed.blocks, routed.keep), errors)
+    def _expire(self, site: Site) -> None:
+        if site.expert != self._expert:
+            self._plans.clear()
+        elif site.step != self._step:
+            serves = self._schedule.serves
+            self._plans = {key: held for key, held in self._plans.items() if serves(held.step, site.step)}
+        self._expert = site.expert
+        self._step = site.step
+
+    def _sparse(self, q: Tensor, k: Tensor, v: Tensor, site: Site, item: int, probed: bool) -> Tensor:
+        kernels = self._kernels or kernels_for(q.device)
+        held = self._plans.get((site.layer, item))
+        layout = held.layout if held else cluster_layout(q, k, site.grid, kernels)
+        blocks = kernels.pack(q, k, v, layout)
+
+        if held and self._tolerance is None:
+            keep = from_bits(held.bits, *blocks.q.shape[:2])
+            plan = anchored_plan(blocks, keep, kernels, held.pairs, held.slope)
+            out = carry_out(blocks, plan, kernels, self._int8)
+            density = held.density
+        else:
+            routed = Routed(blocks, self._density, kernels)
+            out = routed.attend(self._int8)
+            if self._tolerance is not None:
+                probe = Probe(q, k, v, f"steer {site.step} {site.layer}")
+                _meet(self._tolerance, routed, out, probe, self._int8)
+            density = computed_share(blocks, routed.keep).mean()
+            if not held:
+                bits = to_bits(routed.keep)
+                self._plans[site.layer, item] = Held(site.step, layout, bits, routed.pairs, routed.slope, density)
+
+        self.fidelity.add_call(density)
+        if probed:
+            # Other rows than those that steered, or the figure would flatter.
+            self.fidelity.add_errors(site.layer, Probe(q, k, v, f"report {site.step} {site.layer}").errors(out))
         return out
 
 
-def _meet(tolerance: float, routed: Routed, out: Tensor, probe: Probe) -> None:
+def _meet(tolerance: float, routed: Routed, out: Tensor, probe: Probe, int8: bool) -> None:
     """Double the budget of each head that is too far off, until none is. Unlike the rest, this waits for the device."""
     pairs = routed.keep[0].numel()
     while True:
@@ -74,4 +107,6 @@ def _meet(tolerance: float, routed: Routed, out: Tensor, probe: Probe) -> None:
         for head in heads.tolist():
             count = min(pairs, max(2 * int(counts[head]), pairs // 16, 1))
             routed.keep[head] = top(routed.errors[head].flatten(), count).view_as(routed.keep[head])
-        out[:, heads] = routed.attend(heads)
+        blocks = routed.blocks.only(heads)
+        plan = anchored_plan(blocks, routed.keep[heads], routed.kernels, slope=routed.slope[heads])
+        out[:, heads] = carry_out(blocks, plan, routed.kernels, int8)

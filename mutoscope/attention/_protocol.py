@@ -14,8 +14,12 @@ class Site(NamedTuple):
     grid: Grid
     layer: int = 0
     step: int = 0
-    branch: Hashable = None  # tells guidance passes and experts apart
+    branch: Hashable = None  # (expert, guidance pass)
     gate: Tensor | None = None  # shaped like q, from a checkpoint that was trained with VSA
+
+    @property
+    def expert(self) -> Hashable:
+        return self.branch[0] if isinstance(self.branch, tuple) else None
 
 
 class Attention(Hashable, Protocol):

@@ -1,27 +1,19 @@
 """Sparse attention as a function."""
 
+import contextlib
 import math
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
-from mutoscope.attention import _native
-from mutoscope.attention._blocks import Blocks, Kernels, Layout, pack, tile_layout, wide
+from mutoscope.attention._blocks import Blocks, Kernels, Layout, Plan, wide
 from mutoscope.attention._clusters import cluster_layout
 from mutoscope.attention._dense import dense_attention
-from mutoscope.attention._planning import anchored_plan, expected_errors, formula_plan, select
+from mutoscope.attention._devices import kernels_for
+from mutoscope.attention._layouts import tile_layout
+from mutoscope.attention._planning import anchored_plan, budget, expected_errors, formula_plan, select
 from mutoscope.attention._protocol import Grid
-
-
-def kernels_for(device: torch.device) -> Kernels:
-    if device.type == "cpu":
-        return _native
-    if device.type != "cuda":
-        raise ValueError(f"sparse attention runs on a CPU or a CUDA GPU, not on {device}")
-    from mutoscope.attention._triton import Triton
-
-    return Triton.pinned(torch.cuda.get_device_capability(device))
 
 
 def working(x: Tensor) -> Tensor:
@@ -29,20 +21,33 @@ def working(x: Tensor) -> Tensor:
     return wide(x) if x.is_cpu else x
 
 
+def own_precision(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    """Planning picks its precisions itself, whatever autocast the caller has set."""
+    if device.type == "meta":
+        return contextlib.nullcontext()
+    return torch.autocast(device.type, enabled=False)
+
+
+def carry_out(blocks: Blocks, plan: Plan, kernels: Kernels, int8: bool = False) -> Tensor:
+    if int8:
+        blocks = kernels.quantise(blocks)
+    return kernels.attend(blocks, plan)
+
+
 class Routed:
     """One sequence [tokens, heads, dim] under the default method, with its blocks chosen."""
 
     def __init__(self, blocks: Blocks, density: float, kernels: Kernels) -> None:
-        self.blocks, self._kernels = blocks, kernels
-        self._log_masses = kernels.log_masses(blocks)
-        self.errors = expected_errors(blocks, self._log_masses, kernels)
-        self.keep = select(blocks, self.errors, density)
+        self.blocks = blocks
+        self.kernels = kernels
+        self.errors = expected_errors(blocks, kernels)
+        self.pairs = budget(blocks, density)
+        self.keep = select(self.errors, self.pairs)
+        self.slope = kernels.slope(blocks)
 
-    def attend(self, heads: Tensor | None = None) -> Tensor:
-        blocks, log_masses, keep = self.blocks, self._log_masses, self.keep
-        if heads is not None:
-            blocks, log_masses, keep = blocks.only(heads), log_masses[heads], keep[heads]
-        return self._kernels.attend(blocks, anchored_plan(blocks, log_masses, keep, self._kernels))
+    def attend(self, int8: bool = False) -> Tensor:
+        plan = anchored_plan(self.blocks, self.keep, self.kernels, self.pairs, self.slope)
+        return carry_out(self.blocks, plan, self.kernels, int8)
 
 
 def route(
@@ -54,7 +59,9 @@ def route(
     kernels: Kernels | None = None,
     layout: Layout | None = None,
 ) -> Routed:
-    return Routed(pack(q, k, v, layout or cluster_layout(q, k, grid)), density, kernels or kernels_for(q.device))
+    kernels = kernels or kernels_for(q.device)
+    layout = layout or cluster_layout(q, k, grid, kernels)
+    return Routed(kernels.pack(q, k, v, layout), density, kernels)
 
 
 @torch.no_grad()
@@ -66,26 +73,30 @@ def sparse_attention(
     density: float = 0.125,
     *,
     method: Literal["anchored", "tiles"] = "anchored",
+    int8: bool = False,
 ) -> Tensor:
     """Self-attention that computes `density` of the query-key pairs exactly and estimates the rest.
 
     q, k, v and the result are [batch, tokens, heads, dim], in raster order over `grid` (frames, height, width).
     Apply rotary embeddings first. `method="tiles"` is PISA's formula on 4x4x4 tiles, with less planning and
-    more error. For inference only: no gradient flows.
+    more error. `int8` multiplies queries and keys in 8 bits. For inference only: no gradient flows.
     """
     _check(q, k, v, grid, density)
     if method not in ("anchored", "tiles"):
         raise ValueError(f"method must be 'anchored' or 'tiles', not {method!r}")
     if density == 1 or not q.numel():
         return dense_attention(q, k, v)
-    outputs, grid = [], (int(grid[0]), int(grid[1]), int(grid[2]))
-    with torch.autocast(q.device.type, enabled=False):
-        for one_q, one_k, one_v in zip(working(q), working(k), working(v), strict=True):
-            if method == "anchored":
-                outputs.append(route(one_q, one_k, one_v, grid, density).attend())
-            else:
-                blocks = pack(one_q, one_k, one_v, tile_layout(grid, q.device))
-                outputs.append(kernels_for(q.device).attend(blocks, formula_plan(blocks, density)))
+    grid = (int(grid[0]), int(grid[1]), int(grid[2]))
+    kernels = kernels_for(q.device)
+
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        if method == "anchored":
+            return route(q, k, v, grid, density, kernels).attend(int8)
+        blocks = kernels.pack(q, k, v, tile_layout(grid, q.device))
+        return carry_out(blocks, formula_plan(blocks, density, kernels), kernels, int8)
+
+    with own_precision(q.device):
+        outputs = list(map(attend, working(q), working(k), working(v)))
     return stack(outputs).to(q.dtype)
 
 

@@ -4,95 +4,203 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 import triton
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from mutoscope.attention import _triton_kernels as kernels
-from mutoscope.attention._blocks import Blocks, Plan
+from mutoscope.attention._blocks import SPLIT_SAMPLE, Blocks, Layout, Level, Plan
+from mutoscope.attention._kernels import attention, ordering, planning
 
-SPAN = 32  # key blocks to a program in the anchor passes, which have too few query tiles to fill a GPU
+# Some passes have too few tiles to fill a GPU, so their key blocks are shared out in spans, among about this many.
+_PROGRAMS = 384
 
 
 @dataclass(frozen=True)
 class Triton:
-    """The kernels in one configuration. It is pinned, because autotuning at each new length would stall a server."""
+    """The kernels in one configuration. Configurations differ in speed, and in their results only by rounding."""
 
-    warps: int = 4
-    stages: int = 2
+    stages: int = 2  # of the main kernel's pipeline
     descriptors: bool = False
+    group: int = 1  # query blocks in one of its tiles: 2 makes 128 rows
+
+    @staticmethod
+    def candidates(capability: tuple[int, int]) -> list["Triton"]:
+        """What is worth timing on a generation of GPUs, the likeliest first."""
+        if capability[0] in (9, 10):
+            return [Triton(3, True), Triton(2, True), Triton(3, True, group=2), Triton(3), Triton(2)]
+        if capability == (8, 0):
+            return [Triton(3), Triton(3, group=2), Triton(1)]
+        # A consumer card has 100 KiB of shared memory. Two programs fit in that only with one stage.
+        return [Triton(1), Triton(2, group=2), Triton(2)]
 
     @staticmethod
     def pinned(capability: tuple[int, int]) -> "Triton":
-        return Triton(descriptors=capability[0] in (9, 10))
+        return Triton.candidates(capability)[0]
 
-    def log_masses(self, blocks: Blocks) -> Tensor:
-        heads, count = blocks.k.shape[:2]
-        table = blocks.q.new_empty(heads, count, count, dtype=torch.float32)
-        self._anchors(blocks, table, table, values=False)
-        return table.mT.contiguous()
+    def split_keys(self, points: Tensor, order: Tensor, level: Level, bits: int) -> Tensor:
+        sets, tokens, width = points.shape
+        keys = order.new_empty(sets * tokens, dtype=torch.int32)
+        _launch(
+            ordering.split, (len(level.chunks), sets),
+            points, order, level.starts, level.sizes, level.chunks, keys, tokens, len(level.starts), bits,
+            SAMPLE=SPLIT_SAMPLE, WIDTH=width, num_warps=8,
+        )  # fmt: skip
+        return keys
+
+    def pack(self, q: Tensor, k: Tensor, v: Tensor, layout: Layout) -> Blocks:
+        tokens, heads, dim = q.shape
+        _, count, block = layout.queries.shape
+        q, k, v = (x if x.stride(2) == 1 else x.contiguous() for x in (q, k, v))
+        queries, keys = (order.expand(heads, -1, -1).contiguous() for order in layout[:2])
+        packed = q.new_empty(3, heads, count, block, dim)
+        means = q.new_empty(3, heads, count, dim)
+        _launch(
+            ordering.pack, (count, heads),
+            q, k, v, queries, keys, layout.sizes, packed, means, *q.stride()[:2], *k.stride()[:2], *v.stride()[:2], dim,
+            BLOCK=block, DIM=_width(dim),
+        )  # fmt: skip
+        return Blocks(packed[0], packed[1], packed[2], means[0], means[1], means[2], queries, layout.sizes, tokens)
+
+    def slope(self, blocks: Blocks) -> Tensor:
+        heads, count, block, dim = blocks.k.shape
+        span, spans = _spans(count, 2 * heads)  # half as many programs, since each writes a whole matrix
+        sums = blocks.k.new_empty(heads, spans, _width(dim), _width(dim), dtype=torch.float32)
+        _launch(
+            planning.slope, (spans, heads),
+            _widen(blocks.k), _widen(blocks.v), _widen(blocks.k_mean), sums, 1 / blocks.tokens, span, count,
+            BLOCK=block, DIM=_width(dim), num_warps=8, num_stages=_stages(blocks, 2),
+        )  # fmt: skip
+        return sums.sum(1)[:, :dim, :dim]
+
+    def biases(self, blocks: Blocks) -> Tensor:
+        return self._anchors(blocks, None)[0]
+
+    def anchor(self, blocks: Blocks, keep: Tensor) -> tuple[Tensor, Tensor]:
+        bias, missed, masses = self._anchors(blocks, keep)
+        missed = (missed * masses.softmax(2)[..., None]).sum(2)
+        return bias, missed[..., : blocks.v.shape[3]]
+
+    def _anchors(self, blocks: Blocks, keep: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+        heads, count, _, dim = blocks.k.shape
+        groups = triton.cdiv(count, planning.ANCHORS.value)
+        span, spans = _spans(count, heads * groups)
+        bias = blocks.k.new_empty(heads, count, count, dtype=torch.float32)
+        missed = masses = bias  # unused without `keep`
+        v = flags = None
+        if keep is not None:
+            missed = bias.new_empty(heads, count, spans, _width(dim))
+            masses = bias.new_empty(heads, count, spans)
+            v = self._tiles(blocks.v, blocks)
+            flags = _flags(keep)
+        _launch(
+            planning.anchors, (groups, spans, heads),
+            _widen(blocks.q_mean), self._tiles(blocks.k, blocks), v, blocks.sizes, flags, bias, missed, masses,
+            blocks.scale, span, count,
+            VALUES=keep is not None, num_stages=_stages(blocks, 2), **self._shape(blocks),
+        )  # fmt: skip
+        return bias, missed, masses
 
     def shares(self, blocks: Blocks, bias: Tensor) -> Tensor:
         heads, count, block, _ = blocks.q.shape
-        spare, bias = -count % block, bias.contiguous()
-        out = torch.empty_like(bias)
-        with torch.cuda.device_of(out):
-            kernels.shares[count, heads](
-                self._matrix(blocks.q, block), self._matrix(blocks.k_mean, block, spare), blocks.sizes, bias, out,
-                blocks.scale, count, count + spare, **self._options(blocks),
-            )  # fmt: skip
+        spare = -count % block
+        out = bias.new_empty(bias.shape)
+        _launch(
+            planning.shares, (count, heads),
+            self._tiles(blocks.q, blocks), self._tiles(blocks.k_mean, blocks, spare), blocks.sizes,
+            bias.contiguous(), out, blocks.scale, count, count + spare,
+            num_stages=_stages(blocks, 2), **self._shape(blocks),
+        )  # fmt: skip
         return out
 
-    def weighted_values(self, blocks: Blocks, shift: Tensor) -> Tensor:
-        heads, count, _, dim = blocks.k.shape
-        sums = shift.new_empty(heads, triton.cdiv(count, SPAN), count, _width(dim))
-        self._anchors(blocks, shift.mT.contiguous(), sums, values=True)
-        return sums.sum(1)[..., :dim]
+    def quantise(self, blocks: Blocks) -> Blocks:
+        heads, count, block, dim = blocks.q.shape
+        centre = blocks.k_mean.mean(1, keepdim=True, dtype=torch.float32)
+        rounded = blocks.q.new_empty(2, heads, count, block, _width(dim), dtype=torch.int8)
+        steps = centre.new_empty(2, heads, count)
+        _launch(
+            ordering.quantise, (count, heads),
+            _widen(blocks.q), _widen(blocks.k), _widen(centre), blocks.sizes, rounded, steps,
+            BLOCK=block, DIM=_width(dim),
+        )  # fmt: skip
+        q, k = rounded[..., :dim]
+        return blocks._replace(q=q, k=k, k_mean=(blocks.k_mean - centre).to(blocks.v.dtype), steps=steps)
 
     def attend(self, blocks: Blocks, plan: Plan) -> Tensor:
         heads, count, block, dim = blocks.q.shape
         spare = -count % block
-        counts = plan.keep.sum(2, dtype=torch.int32)
-        kept = (~plan.keep).to(torch.uint8).argsort(dim=2, stable=True).int()
-        # Budgets are uneven, so the longest programs start first.
-        schedule = counts.argsort(dim=1, descending=True).int()
-        slope = _widen(plan.slope * blocks.scale, _width(dim) - dim).to(blocks.q.dtype)
-        out = blocks.q.new_empty(blocks.tokens, heads, _width(dim))
-        q = _widen(blocks.q)
-        tokens = [self._matrix(x, block) for x in (q, blocks.k, blocks.v)]
-        means = [self._matrix(x, block, spare) for x in (blocks.k_mean, blocks.v_mean)]
-        with torch.cuda.device_of(out):
-            kernels.attend[count, heads](
-                *tokens, *means, q, blocks.sizes, blocks.rows, kept, counts, plan.bias.contiguous(), slope,
-                _widen(plan.offset), schedule, out, blocks.scale, heads, count, count + spare, **self._options(blocks),
-            )  # fmt: skip
+        group = 1 if blocks.v.dtype == torch.float32 else self.group
+        tiles = triton.cdiv(count, group)
+        pairs = plan.keep.numel() if plan.pairs is None else plan.pairs
+        kept = blocks.sizes.new_empty(heads, tiles, count)
+        counts = blocks.sizes.new_empty(heads, tiles)
+        _launch(
+            attention.lists, (tiles, heads),
+            _flags(plan.keep), blocks.sizes, kept, counts, pairs, count, GROUP=group, CHUNK=512,
+        )  # fmt: skip
+        schedule = counts.argsort(dim=1, descending=True)  # budgets are uneven, so the longest start first
+
+        slope = _widen(plan.slope * blocks.scale, _width(dim) - dim).to(blocks.v.dtype)
+        out = blocks.v.new_empty(blocks.tokens, heads, _width(dim))
+        tokens = [self._tiles(x, blocks) for x in (blocks.k, blocks.v)]
+        means = [self._tiles(x, blocks, spare) for x in (blocks.k_mean, blocks.v_mean)]
+        _launch(
+            attention.attend, (tiles, heads),
+            _widen(blocks.q), *tokens, *means, blocks.steps, blocks.sizes, blocks.rows, kept, counts,
+            plan.bias.contiguous(), slope, _widen(plan.offset), schedule, out,
+            blocks.scale, pairs, count, count + spare,
+            GROUP=group, INT8=blocks.steps is not None,
+            num_warps=4 * group, num_stages=_stages(blocks, self.stages), **self._shape(blocks),
+        )  # fmt: skip
         return out[..., :dim]
 
-    def _anchors(self, blocks: Blocks, table: Tensor, out: Tensor, values: bool) -> None:
-        heads, count, block, _ = blocks.k.shape
-        k, v = self._matrix(blocks.k, block), self._matrix(blocks.v, block)
-        with torch.cuda.device_of(out):
-            kernels.anchors[triton.cdiv(count, 64), triton.cdiv(count, SPAN), heads](
-                _widen(blocks.q_mean), k, v, blocks.sizes, table, out, blocks.scale, count,
-                SPAN=SPAN, VALUES=values, **self._options(blocks),
-            )  # fmt: skip
+    def _shape(self, blocks: Blocks) -> dict[str, Any]:
+        return {"BLOCK": blocks.q.shape[2], "DIM": _width(blocks.q.shape[3]), "DESCRIPTORS": self.descriptors}
 
-    def _options(self, blocks: Blocks) -> dict[str, Any]:
-        # fp32 tiles are twice the size, and two stages of them do not fit a consumer card's shared memory.
-        stages = 1 if blocks.q.dtype == torch.float32 else self.stages
-        shape = {"BLOCK": blocks.q.shape[2], "DIM": _width(blocks.q.shape[3]), "DESCRIPTORS": self.descriptors}
-        return {**shape, "num_warps": self.warps, "num_stages": stages}
-
-    def _matrix(self, x: Tensor, block: int, spare_rows: int = 0) -> Any:
+    def _tiles(self, x: Tensor, blocks: Blocks, spare_rows: int = 0) -> Any:
+        """For `load_tile`."""
         x = _widen(x, spare_rows).flatten(0, -2)
-        return TensorDescriptor.from_tensor(x, [block, x.shape[1]]) if self.descriptors else x
+        if self.descriptors:
+            return TensorDescriptor.from_tensor(x, [blocks.q.shape[2], x.shape[1]])
+        return x
+
+
+def _launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
+    tensor = next(arg for arg in args if torch.is_tensor(arg))
+    if not tensor.is_meta:
+        with torch.cuda.device_of(tensor):
+            kernel[grid](*args, **options)
+        return
+    # Meta tensors have no memory, so Triton is only asked to prepare the launch. A cost model listens for that.
+    try:
+        kernel.run(*args, grid=grid, warmup=True, **options)
+    except RuntimeError as error:
+        if "active drivers" not in str(error):
+            raise
+
+
+def _stages(blocks: Blocks, wanted: int) -> int:
+    # fp32 tiles are twice the size, and two stages of them do not fit a consumer card's shared memory.
+    return 1 if blocks.v.dtype == torch.float32 else wanted
+
+
+def _spans(count: int, programs: int) -> tuple[int, int]:
+    """Blocks in a span, and spans, for a pass that has `programs` without them."""
+    span = max(8, triton.cdiv(count, triton.cdiv(_PROGRAMS, programs)))
+    return span, triton.cdiv(count, span)
+
+
+def _flags(keep: Tensor) -> Tensor:
+    return keep.contiguous().view(torch.uint8)
 
 
 def _width(dim: int) -> int:
-    return max(16, 1 << (dim - 1).bit_length())
+    return max(32, triton.next_power_of_2(dim))
 
 
 def _widen(x: Tensor, spare_rows: int = 0) -> Tensor:
     """Zero columns up to a width that Triton can tile. Wan's 128 needs none."""
     spare = _width(x.shape[-1]) - x.shape[-1]
-    return (torch.nn.functional.pad(x, (0, spare, 0, spare_rows)) if spare or spare_rows else x).contiguous()
+    if spare or spare_rows:
+        x = F.pad(x, (0, spare, 0, spare_rows))
+    return x.contiguous()

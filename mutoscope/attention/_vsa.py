@@ -6,11 +6,15 @@ import math
 import torch
 from torch import Tensor
 
-from mutoscope.attention._blocks import Kernels, Layout, Plan, pack, tile_slots, wide
+from mutoscope.attention import _reference
+from mutoscope.attention._blocks import Blocks, Kernels, Layout, Plan, wide
 from mutoscope.attention._fidelity import Fidelity, Probe
+from mutoscope.attention._layouts import tile_slots
 from mutoscope.attention._planning import computed_share, top
 from mutoscope.attention._protocol import Attention, Grid, Site
-from mutoscope.attention._sparse import stack, working
+from mutoscope.attention._sparse import carry_out, stack, working
+
+_PROBE_EVERY = 3  # calls of a layer: once in FastWan's three steps
 
 
 @functools.lru_cache(8)
@@ -28,27 +32,41 @@ def _padded_tiles(grid: Grid, device: torch.device) -> tuple[Layout, Tensor]:
 class Vsa:
     """Without `kernels`, every tile is kept."""
 
-    def __init__(self, density: float, kernels: Kernels | None, dense: Attention, fidelity: Fidelity) -> None:
-        self._density, self._kernels, self._dense, self._fidelity = density, kernels, dense, fidelity
+    def __init__(
+        self, density: float, kernels: Kernels | None, dense: Attention, fidelity: Fidelity, int8: bool = False
+    ) -> None:
+        self._density = density
+        self._kernels = kernels
+        self._dense = dense
+        self._fidelity = fidelity
+        self._int8 = int8
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, site: Site) -> Tensor:
         if site.gate is None:
             raise ValueError("VSA needs the checkpoint's gate")
-        outputs = [self._one(*item, site) for item in zip(working(q), working(k), working(v), site.gate, strict=True)]
-        return stack(outputs).to(q.dtype)
+        items = zip(working(q), working(k), working(v), site.gate, strict=True)
+        return stack([self._one(*item, site) for item in items]).to(q.dtype)
 
     def _one(self, q: Tensor, k: Tensor, v: Tensor, gate: Tensor, site: Site) -> Tensor:
         layout, tile_of = _padded_tiles(site.grid, q.device)
-        blocks = pack(q, k, v, layout)
+        blocks = (self._kernels or _reference).pack(q, k, v, layout)
         scores = wide(blocks.q_mean) @ wide(blocks.k_mean).mT * blocks.scale
         coarse = scores.softmax(2) @ wide(blocks.v_mean)
         if self._kernels is None:
             fine = self._dense(q[None], k[None], v[None], site)[0]
         else:
-            keep = top(scores, math.ceil(round(self._density * scores.shape[2], 6)) or 1)
-            slope = coarse.new_zeros(len(coarse), q.shape[2], q.shape[2])
-            nothing_else = Plan(keep, torch.full_like(scores, -torch.inf), slope, torch.zeros_like(coarse))
-            fine = self._kernels.attend(blocks, nothing_else)
-            errors = Probe(q, k, v, f"report {site.step} {site.layer}").errors(fine)
-            self._fidelity.add(site.layer, computed_share(blocks, keep), errors)
+            plan = self._top_tiles(blocks, scores)
+            fine = carry_out(blocks, plan, self._kernels, self._int8)
+            self._fidelity.add_call(computed_share(blocks, plan.keep).mean())
+            if self._fidelity.due(site.layer, _PROBE_EVERY):
+                errors = Probe(q, k, v, f"report {site.step} {site.layer}").errors(fine)
+                self._fidelity.add_errors(site.layer, errors)
         return torch.addcmul(fine, gate, coarse.to(q.dtype).transpose(0, 1)[tile_of])
+
+    def _top_tiles(self, blocks: Blocks, scores: Tensor) -> Plan:
+        """A plan that estimates nothing."""
+        heads, tiles, dim = blocks.v_mean.shape
+        kept = max(1, math.ceil(round(self._density * tiles, 6)))
+        bias = torch.full_like(scores, -torch.inf)
+        slope = scores.new_zeros(heads, dim, dim)
+        return Plan(top(scores, kept), bias, slope, scores.new_zeros(heads, tiles, dim), heads * tiles * kept)

@@ -1,44 +1,113 @@
+import json
+import math
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
 
 from mutoscope.cli.flags import ENGINE, REQUEST, Output, with_flags, without
 
+if TYPE_CHECKING:
+    from mutoscope.engine import Engine
+    from mutoscope.media.video import Video
+    from mutoscope.request import ResolvedRequest
 
-@with_flags(fields=without(REQUEST, "attention"), engine=ENGINE)
-def compare(prompt: str, fields: dict[str, Any], engine: dict[str, Any], output: Output = Path("compare.mp4")) -> None:
+
+@with_flags(fields=without(REQUEST, "attention", "density"), engine=ENGINE)
+def compare(
+    prompt: Annotated[list[str], typer.Argument(help="One or more.")],
+    fields: dict[str, Any],
+    engine: dict[str, Any],
+    density: Annotated[list[float] | None, typer.Option(help="A density to try. Repeats. Default the model's.")] = None,
+    output: Output = Path("compare.mp4"),
+    report: Annotated[Path | None, typer.Option(help="Also write the figures, as JSON.")] = None,
+    plot: Annotated[Path | None, typer.Option(help="Also plot PSNR against speed, as PNG, SVG or PDF.")] = None,
+) -> None:
     """Render dense and sparse from one seed, print how they differ, and write them side by side."""
+    from mutoscope.cli.local import checked, load_engine, plan
+    from mutoscope.media.files import atomic, prepare_output
+
+    # Every request is checked before any weights load.
+    fields = {**fields, "attention": "sparse"}
+    fields["seed"] = plan({**fields, "prompt": prompt[0]}, engine).seed
+    densities: list[float | None] = [*dict.fromkeys(density or ())] or [None]
+    trials = [[plan({**fields, "prompt": text, "density": share}, engine) for share in densities] for text in prompt]
+    videos = [output]
+    if len(prompt) > 1:
+        videos = [output.with_stem(f"{output.stem}-{number}") for number in range(1, len(prompt) + 1)]
+    for path in filter(None, (*videos, report, plot)):
+        prepare_output(path)
+
+    loaded = load_engine(checked({**fields, "prompt": prompt[0]}, engine)[0], engine)
+    print(f"seed    {fields['seed']}")
+    results = []
+    for requests, video in zip(trials, videos, strict=True):
+        results += _compare_one(loaded, requests, video)
+        if report:  # after each prompt, since a sweep can take hours
+            with atomic(report) as partial:
+                partial.write_text(json.dumps({"results": results}, indent=2) + "\n")
+    if plot:
+        from mutoscope.media.comparison import plot_comparison
+
+        plot_comparison(results, plot)
+
+
+def _compare_one(engine: "Engine", requests: list["ResolvedRequest"], output: Path) -> list[dict[str, Any]]:
+    """One prompt, at each density."""
     import numpy as np
 
-    from mutoscope.cli.local import describe_fidelity, load_engine, plan, progress_bar
     from mutoscope.errors import RenderError
-    from mutoscope.media.files import prepare_output
-    from mutoscope.media.quality import psnr, ssim
-    from mutoscope.media.video import Video, collect
+    from mutoscope.media.video import Video
 
-    request = plan({"prompt": prompt, **fields}, engine)
-    prepare_output(output)
-    loaded = load_engine(request.model, engine)
-    if loaded._parts.kernels is None:
+    first = requests[0]
+    # One step first, so that neither side is charged for compiling or for encoding the prompt.
+    if _render(engine, "warm-up", first, num_inference_steps=1).report["attention"] != "sparse":
         raise RenderError(
             "no sparse kernel works on this device, so there is nothing to compare; see `mutoscope doctor`"
         )
-    # One step first, so that neither side is charged for compiling or for encoding the prompt.
-    warm_up = {"attention": "sparse", "num_inference_steps": 1}
-    videos = []
-    for label, changes in (
-        ("warm-up", warm_up),
-        ("dense", {"attention": "dense"}),
-        ("sparse", {"attention": "sparse"}),
-    ):
-        with progress_bar(label) as advance:
-            videos.append(collect(loaded.generate(request.model_copy(update=changes)), advance))
-    _, dense, sparse = videos
-    Video(np.concatenate([dense.frames, sparse.frames], 2), request.fps, {}).save(output)
-
-    slow, fast = (video.report["timings"]["total"] for video in (dense, sparse))
-    print(f"seed    {request.seed}")
-    print(f"PSNR    {psnr(dense.frames, sparse.frames):.2f} dB")
-    print(f"SSIM    {ssim(dense.frames, sparse.frames):.4f}")
-    print(f"dense   {slow:.2f} s")
-    print(f"sparse  {fast:.2f} s ({slow / fast:.2f}x), {describe_fidelity(sparse.report['fidelity'])}")
+    dense = _render(engine, "dense", first, attention="dense")
+    print(f"prompt  {first.prompt}")
+    print(f"dense   {dense.report['timings']['total']:.2f} s")
+    frames = [dense.frames]
+    results = []
+    for request in requests:
+        sparse = _render(engine, f"sparse {request.density:.1%}", request)
+        frames.append(sparse.frames)
+        results.append({"prompt": request.prompt, "density": request.density, "video": str(output)})
+        results[-1] |= _judge(dense, sparse)
+    Video(np.concatenate(frames, 2), first.fps, {}).save(output)
     print(f"video   {output} (dense on the left)")
+    return results
+
+
+def _render(engine: "Engine", label: str, request: "ResolvedRequest", **changes: Any) -> "Video":
+    from mutoscope.cli.local import progress_bar
+    from mutoscope.media.video import collect
+
+    with progress_bar(label) as advance:
+        return collect(engine.generate(request.model_copy(update=changes)), advance)
+
+
+def _judge(dense: "Video", sparse: "Video") -> dict[str, Any]:
+    """Print the figures, and give them as JSON."""
+    from mutoscope.cli.local import describe_fidelity
+    from mutoscope.media.quality import psnr, ssim
+
+    slow = dense.report["timings"]["total"]
+    fast = sparse.report["timings"]["total"]
+    decibels = psnr(dense.frames, sparse.frames)
+    similarity = ssim(dense.frames, sparse.frames)
+    print(f"sparse  {fast:.2f} s ({slow / fast:.2f}x), {describe_fidelity(sparse.report['fidelity'])}")
+    print(f"PSNR    {decibels:.2f} dB")
+    print(f"SSIM    {similarity:.4f}")
+    for warning in sparse.report["warnings"]:
+        print(f"note    {warning}")
+    return {
+        "psnr": decibels if math.isfinite(decibels) else None,
+        "ssim": similarity,
+        "dense_seconds": slow,
+        "sparse_seconds": fast,
+        "speed_up": slow / fast,
+        "fidelity": sparse.report["fidelity"],
+        "settings": sparse.report["settings"],
+    }

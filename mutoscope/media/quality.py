@@ -22,10 +22,13 @@ def ssim(a: Pixels, b: Pixels) -> float:
 
 
 def _frame_ssim(x: NDArray[np.float64], y: NDArray[np.float64]) -> float:
-    mx, my, xx, yy, xy = map(_window_means, (x, y, x * x, y * y, x * y))
-    means = (2 * mx * my + 0.01**2) / (mx**2 + my**2 + 0.01**2)
-    spreads = (2 * (xy - mx * my) + 0.03**2) / (xx - mx**2 + yy - my**2 + 0.03**2)
-    return float((means * spreads).mean())
+    mean_x = _window_means(x)
+    mean_y = _window_means(y)
+    variances = _window_means(x * x + y * y) - mean_x**2 - mean_y**2
+    covariance = _window_means(x * y) - mean_x * mean_y
+    luminance = (2 * mean_x * mean_y + 0.01**2) / (mean_x**2 + mean_y**2 + 0.01**2)
+    structure = (2 * covariance + 0.03**2) / (variances + 0.03**2)
+    return float((luminance * structure).mean())
 
 
 def _window_means(image: NDArray[np.float64]) -> NDArray[np.float64]:

@@ -2,45 +2,110 @@
 
 from typing import Any
 
-from mutoscope.attention.seam import Attention, Fidelity, SparsePolicy, Vsa, sparse_pays
+import torch
+from torch import Tensor
+
+from mutoscope.attention.seam import Attention, Fidelity, Schedule, SparsePolicy, Vsa, int8_works, sparse_pays
 from mutoscope.pipeline.parts import Parts
+from mutoscope.pipeline.sampling import make_sampler
 from mutoscope.request import ResolvedRequest
 
 
 class AttentionMode:
     def __init__(self, parts: Parts, request: ResolvedRequest) -> None:
-        self._parts, self._request = parts, request
+        self._parts = parts
+        self._request = request
         self._fidelity = Fidelity()
-        self.mode = "sparse" if self._wants_sparse() else "dense"
         self.warnings: list[str] = []
-        if self.mode == "dense" and request.density != parts.spec.density:
-            self.warnings.append(f"density {request.density:g} was not used: attention was dense.")
+        reason = self._why_dense()
+        self.mode = "dense" if reason else "sparse"
+        self._int8 = False
+        if reason:
+            self._note_unused(reason)
+        else:
+            self._int8 = self._use_int8()
+            if parts.gated and request.attention_tolerance is not None:
+                self.warnings.append("attention_tolerance was not used: this checkpoint was trained with VSA")
 
-    def for_clip(self) -> Attention:
-        request, parts = self._request, self._parts
+    def for_clip(self, timesteps: Tensor | None = None) -> Attention:
+        """`timesteps` are the clip's own, if it runs only some of the request's."""
+        request = self._request
+        parts = self._parts
+        kernels = parts.kernels if self.mode == "sparse" else None
         if parts.gated:
-            return Vsa(request.density, parts.kernels if self.mode == "sparse" else None, parts.dense, self._fidelity)
-        if self.mode == "dense":
+            return Vsa(request.density, kernels, parts.dense, self._fidelity, self._int8)
+        if kernels is None:
             return parts.dense
+        schedule = self._schedule(timesteps)
         return SparsePolicy(
-            request.num_inference_steps,
+            schedule.steps,
             len(parts.experts[0].blocks),
             request.density,
             request.attention_tolerance,
-            kernels=parts.kernels,
+            levels=schedule.levels,
+            fresh_noise=schedule.fresh_noise,
+            int8=self._int8,
+            kernels=kernels,
             dense=parts.dense,
             fidelity=self._fidelity,
         )
 
     def report(self) -> dict[str, Any]:
-        return {"attention": self.mode, "fidelity": self._fidelity.report()}
+        fidelity = self._fidelity.report()
+        if fidelity and self._int8:
+            fidelity["int8"] = True
+        return {"attention": self.mode, "fidelity": fidelity}
 
-    def _wants_sparse(self) -> bool:
-        request, parts = self._request, self._parts
-        if request.attention == "dense" or parts.kernels is None:
-            return False
+    def _why_dense(self) -> str | None:
+        request = self._request
+        parts = self._parts
+        if request.attention == "dense":
+            return "attention was dense"
+        if parts.kernels is None:
+            return "attention was dense, since no sparse kernel works on this device"
         if request.attention == "sparse" or parts.gated:
-            return True
-        dims = parts.spec.dims
-        shape = (parts.spec.tokens(request.num_frames, request.height, request.width), dims.heads, dims.head_size)
-        return sparse_pays(shape, request.density, parts.device, parts.dtype, parts.kernels, parts.dense)
+            return None
+        tokens = parts.spec.tokens(request.num_frames, request.height, request.width)
+        shape = (tokens, parts.spec.dims.heads, parts.spec.dims.head_size)
+        calls = self._calls_per_plan()
+        if sparse_pays(shape, request.density, parts.device, parts.dtype, parts.kernels, parts.dense, calls):
+            return None
+        return f"auto found dense attention faster for {tokens:,} tokens; attention sparse overrides that"
+
+    def _schedule(self, timesteps: Tensor | None = None) -> Schedule:
+        request = self._request
+        if timesteps is None:
+            no_noise = torch.Tensor  # never drawn
+            timesteps = make_sampler(request, self._parts.spec.levels, self._parts.scheduler, no_noise).timesteps
+        return Schedule(len(timesteps), (timesteps / 1000).tolist(), fresh_noise=request.sampler == "renoise")
+
+    def _calls_per_plan(self) -> int:
+        request = self._request
+        if request.attention_tolerance is not None:
+            return 1  # it chooses anew at every call
+        schedule = self._schedule()
+        boundary = self._parts.spec.boundary or 0
+        experts = [1 if level < boundary else 0 for level in schedule.levels]
+        branches = [2 if scale > 1 else 1 for scale in (request.guidance_scale, request.guidance_scale_2 or 0)]
+        return int(schedule.calls_per_plan(experts, branches, request.step_cache))
+
+    def _use_int8(self) -> bool:
+        parts = self._parts
+        if not self._request.attention_int8 or parts.kernels is None:
+            return False
+        if not int8_works(parts.kernels, parts.device, parts.dtype, parts.spec.dims.head_size):
+            self.warnings.append("attention_int8 was not used: its kernel failed its check on this device")
+            return False
+        if parts.device.type == "cpu":
+            self.warnings.append("attention_int8 on a CPU has a GPU's rounding error, and none of its speed")
+        return True
+
+    def _note_unused(self, reason: str) -> None:
+        request = self._request
+        if request.attention == "sparse":
+            self.warnings.append(reason)
+        if request.density != self._parts.spec.density:
+            self.warnings.append(f"density {request.density:g} was not used: {reason}")
+        for field in ("attention_tolerance", "attention_int8"):
+            if getattr(request, field):
+                self.warnings.append(f"{field} was not used: {reason}")

@@ -1,22 +1,29 @@
 """Mutoscope's attention inside a stock diffusers Wan pipeline."""
 
+import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from mutoscope.attention.seam import Site, SparsePolicy, checked_kernels
+from mutoscope.attention.seam import Site, SparsePolicy, checked_kernels, int8_works
 from mutoscope.pipeline.transformer import rotate
 
 
 class SparseAttentionHandle:
     """What `use_sparse_attention` returns."""
 
-    def __init__(self, pipeline: Any, models: list[Any], density: float, tolerance: float | None) -> None:
-        self._pipeline, self._density, self._tolerance = pipeline, density, tolerance
+    def __init__(
+        self, pipeline: Any, models: list[Any], density: float, tolerance: float | None, int8: bool = False
+    ) -> None:
+        self._pipeline = pipeline
+        self._density = density
+        self._tolerance = tolerance
+        self._int8 = int8
+        self._checked_kernels = functools.cache(checked_kernels)
         self._policy: SparsePolicy | None = None
-        self._schedule: Tensor | None = None
-        self._site, self._pass = Site((1, 1, 1)), 0
+        self._timesteps: Tensor | None = None
+        self._site = Site((1, 1, 1))
         self._hooks = [model.register_forward_pre_hook(self._locate, with_kwargs=True) for model in models]
         self._replaced = [(block.attn1, block.attn1.processor) for model in models for block in model.blocks]
         for model in models:
@@ -37,42 +44,62 @@ class SparseAttentionHandle:
 
     def _locate(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """A processor is never told the grid or the step, so note them as the model is entered."""
-        latents, scheduler = args[0] if args else kwargs["hidden_states"], self._pipeline.scheduler
-        step = scheduler.step_index or 0
-        if scheduler.timesteps is not self._schedule:  # each call of the pipeline makes a new one
-            self._schedule, self._pass, self._site = scheduler.timesteps, 0, self._site._replace(step=-1)
-            kernels = checked_kernels(latents.device, latents.dtype, model.config.attention_head_dim)
-            steps, layers = len(scheduler.timesteps), len(model.blocks)
-            policy = SparsePolicy(steps, layers, self._density, self._tolerance, kernels=kernels)
-            self._policy = None if kernels is None else policy
-        self._pass = self._pass + 1 if step == self._site.step else 0
+        latents = args[0] if args else kwargs["hidden_states"]
+        scheduler = self._pipeline.scheduler
+        if scheduler.timesteps is not self._timesteps:  # each call of the pipeline makes new ones
+            self._timesteps = scheduler.timesteps
+            self._policy = self._new_policy(model, latents, scheduler.timesteps)
         t, h, w = (size // patch for size, patch in zip(latents.shape[2:], model.config.patch_size, strict=True))
-        self._site = Site((t, h, w), 0, step, (id(model), self._pass))
+        self._site = Site((t, h, w), step=scheduler.step_index or 0, branch=(id(model), None))
+
+    def _new_policy(self, model: Any, latents: Tensor, timesteps: Tensor) -> SparsePolicy | None:
+        where = (latents.device, latents.dtype, model.config.attention_head_dim)
+        kernels = self._checked_kernels(*where)
+        if kernels is None:
+            return None
+        return SparsePolicy(
+            len(timesteps),
+            len(model.blocks),
+            self._density,
+            self._tolerance,
+            levels=(timesteps / 1000).tolist(),
+            int8=self._int8 and int8_works(kernels, *where),
+            kernels=kernels,
+        )
 
 
 class _Processor:
     def __init__(self, handle: SparseAttentionHandle, layer: int, fallback: Any) -> None:
-        self.handle, self._layer, self._fallback = handle, layer, fallback
+        self.handle = handle
+        self._layer = layer
+        self._fallback = fallback
 
     def __call__(self, attn: Any, x: Tensor, text: None, mask: None, rotary: tuple[Tensor, Tensor], **_: Any) -> Tensor:
-        if self.handle._policy is None:
+        policy = self.handle._policy
+        if policy is None:
             return self._fallback(attn, x, text, mask, rotary)
-        q, k, v = attn.to_qkv(x).chunk(3, -1) if attn.fused_projections else (attn.to_q(x), attn.to_k(x), attn.to_v(x))
+        if attn.fused_projections:
+            q, k, v = attn.to_qkv(x).chunk(3, -1)
+        else:
+            q, k, v = (project(x) for project in (attn.to_q, attn.to_k, attn.to_v))
         q, k, v = (part.unflatten(2, (attn.heads, -1)) for part in (attn.norm_q(q), attn.norm_k(k), v))
         rope = torch.cat(rotary, 2)[..., ::2]
-        out = self.handle._policy(rotate(q, rope), rotate(k, rope), v, self.handle._site._replace(layer=self._layer))
+        site = self.handle._site._replace(layer=self._layer)
+        out = policy(rotate(q, rope), rotate(k, rope), v, site)
         return attn.to_out[0](out.flatten(2))
 
 
 def use_sparse_attention(
-    pipeline: Any, density: float = 0.125, attention_tolerance: float | None = None
+    pipeline: Any, density: float = 0.125, attention_tolerance: float | None = None, attention_int8: bool = False
 ) -> SparseAttentionHandle:
     """Give a diffusers Wan pipeline sparse self-attention, with the warm-up and measurement that the engine uses."""
-    models = [model for name in ("transformer", "transformer_2") if (model := getattr(pipeline, name, None))]
+    found = (getattr(pipeline, name, None) for name in ("transformer", "transformer_2"))
+    models = [model for model in found if model is not None]
     if not models or not all(type(model).__name__ == "WanTransformer3DModel" for model in models):
         raise TypeError(f"{type(pipeline).__name__} is not a diffusers pipeline with a WanTransformer3DModel")
     if not 0 < density <= 1:
         raise ValueError(f"density must be above 0 and at most 1, not {density}")
-    if isinstance(earlier := models[0].blocks[0].attn1.processor, _Processor):
+    earlier = models[0].blocks[0].attn1.processor
+    if isinstance(earlier, _Processor):
         earlier.handle.remove()
-    return SparseAttentionHandle(pipeline, models, density, attention_tolerance)
+    return SparseAttentionHandle(pipeline, models, density, attention_tolerance, attention_int8)

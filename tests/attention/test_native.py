@@ -12,7 +12,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mutoscope.attention import _cpu, _native, _reference, sparse_attention
-from mutoscope.attention._blocks import Blocks, Plan, pack, packed_layout
+from mutoscope.attention._blocks import Blocks, Plan
+from mutoscope.attention._layouts import packed_layout
 from mutoscope.attention._planning import anchored_plan
 from tests.support.services import program
 
@@ -40,20 +41,22 @@ def test_each_pass_matches_the_reference(target, tokens, heads, dim, block, dens
     generator = torch.Generator().manual_seed(tokens)
     q, k, v = torch.randn(3, tokens, heads, dim, generator=generator)
     orders = torch.rand(2, heads, tokens, generator=generator).argsort()
-    blocks = pack(sharpness * q, k, v, packed_layout(*orders, block))
+    blocks = _reference.pack(sharpness * q, k, v, packed_layout(*orders, block))
     exact = Blocks(*(x.double() for x in blocks[:6]), *blocks[6:])
-    masses = _reference.log_masses(exact)
-    keep = torch.rand(masses.shape, generator=generator) < density
-    plan = anchored_plan(exact, masses, keep, _reference)
-    shift = -masses.masked_fill(keep, torch.inf)
+    biases = _reference.biases(exact)
+    keep = torch.rand(biases.shape, generator=generator) < density
+    plan = anchored_plan(exact, keep, _reference)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(_native, "library", lambda block: build(block, target))
         patch.setattr(_native, "_cpu", None)
+        bias, missed = _native.anchor(blocks, keep)
+        assert torch.equal(bias == -torch.inf, keep)
         for got, want in (
-            (_native.log_masses(blocks), masses),
-            (_native.shares(blocks, masses.float()), _reference.shares(exact, masses)),
-            (_native.weighted_values(blocks, shift.float()), _reference.weighted_values(exact, shift)),
-            (_native.attend(blocks, Plan(keep, *(x.float() for x in plan[1:]))), _reference.attend(exact, plan)),
+            (_native.biases(blocks), biases),
+            (_native.shares(blocks, biases.float()), _reference.shares(exact, biases)),
+            (bias[~keep], biases[~keep]),
+            (missed, _reference.anchor(exact, keep)[1]),
+            (_native.attend(blocks, Plan(keep, *(x.float() for x in plan[1:4]))), _reference.attend(exact, plan)),
         ):
             assert (got - want).norm() <= 1e-5 * sharpness * want.norm() + 1e-6
 
@@ -71,8 +74,8 @@ def test_threads_change_no_bit(monkeypatch):
 def test_a_nan_comes_out(which):
     qkv = torch.randn(3, 300, 1, 8, generator=torch.Generator().manual_seed(0))
     qkv[which, 7] = torch.nan
-    blocks = pack(*qkv, packed_layout(*torch.arange(300).expand(2, 1, -1), 16))
-    plan = anchored_plan(blocks, _cpu.log_masses(blocks), torch.eye(19, dtype=torch.bool)[None], _cpu)
+    blocks = _reference.pack(*qkv, packed_layout(*torch.arange(300).expand(2, 1, -1), 16))
+    plan = anchored_plan(blocks, torch.eye(19, dtype=torch.bool)[None], _cpu)
     assert _native.attend(blocks, plan)[7].isnan().all()
 
 
@@ -82,8 +85,8 @@ def test_a_nan_comes_out(which):
 def test_it_works_without_a_compiler_or_a_cache(environment, warns):
     code = """
 import torch
-from mutoscope.attention import _choice, _native
-assert _choice.kernel_error(_native, torch.device("cpu"), torch.float32) < 1e-5
+from mutoscope.attention import _check, _native
+assert _check.kernel_error(_native, torch.device("cpu"), torch.float32) < 1e-5
 """
     run = subprocess.run([sys.executable, "-c", code], env=os.environ | environment, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr

@@ -6,12 +6,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mutoscope.attention import _cpu, _reference, sparse_attention
-from mutoscope.attention._blocks import pack, tile_layout, tile_slots
-from mutoscope.attention._choice import first_working, kernel_error
+from mutoscope.attention._check import kernel_error
 from mutoscope.attention._clusters import cluster_layout
 from mutoscope.attention._dense import dense_attention
+from mutoscope.attention._layouts import tile_layout, tile_slots
 from mutoscope.attention._planning import formula_plan
 from mutoscope.attention._sparse import route
+from mutoscope.attention._startup import first_working
 
 CPU = torch.device("cpu")
 METHODS = st.sampled_from(["anchored", "tiles"])
@@ -74,8 +75,8 @@ def test_layouts_hold_every_token_once(case):
     q, k, _, grid = case
     for layout in (
         tile_layout(grid, CPU),
-        cluster_layout(q[0], k[0], grid),
-        cluster_layout(q[0] * 0, k[0] * math.nan, grid),
+        cluster_layout(q[0], k[0], grid, _cpu),
+        cluster_layout(q[0] * 0, k[0] * math.nan, grid, _cpu),
     ):
         for order in (*layout.queries, *layout.keys):
             assert sorted(order.flatten()[: q.shape[1]].tolist()) == list(range(q.shape[1]))
@@ -97,8 +98,8 @@ def test_the_tile_method_is_the_published_formula():
         want[rows] = top / (e.sum(1, keepdim=True) + total)
 
     q, k, v = (x[:, None] for x in (q, k, v))
-    blocks = pack(q, k, v, tile_layout(grid, CPU))
-    torch.testing.assert_close(_reference.attend(blocks, formula_plan(blocks, 0.5))[:, 0], want)
+    blocks = _reference.pack(q, k, v, tile_layout(grid, CPU))
+    torch.testing.assert_close(_reference.attend(blocks, formula_plan(blocks, 0.5, _reference))[:, 0], want)
     torch.testing.assert_close(sparse_attention(q[None], k[None], v[None], grid, 0.5, method="tiles")[0, :, 0], want)
 
 
@@ -113,14 +114,8 @@ def test_planning_never_reads_a_value():
     """Meta tensors have none, so anything that would make a GPU wait for the host raises here."""
 
     class Shapes:
-        def log_masses(self, blocks):
-            return blocks.q_mean.new_empty(12, 512, 512, dtype=torch.float32)
-
-        def shares(self, blocks, bias):
-            return bias
-
-        def weighted_values(self, blocks, shift):
-            return blocks.v_mean.float()
+        def __getattr__(self, name):
+            return getattr(_reference, name)
 
         def attend(self, blocks, plan):
             return plan
@@ -131,8 +126,8 @@ def test_planning_never_reads_a_value():
 
 def test_a_wrong_or_crashing_kernel_is_turned_down(caplog):
     class Wrong:
-        log_masses, weighted_values = staticmethod(_cpu.log_masses), staticmethod(_cpu.weighted_values)
-        shares = staticmethod(_cpu.shares)
+        def __getattr__(self, name):
+            return getattr(_cpu, name)
 
         def attend(self, blocks, plan):
             return _cpu.attend(blocks, plan._replace(offset=0 * plan.offset))
@@ -150,3 +145,42 @@ def test_bad_arguments_are_named(changes, message):
     x = torch.zeros(1, 8, 1, 4)
     with pytest.raises(ValueError, match=message):
         sparse_attention(**{"q": x, "k": x, "v": x, "grid": (2, 2, 2), **changes})
+
+
+@pytest.mark.parametrize("name", ["split_keys", "pack", "slope", "biases", "shares", "anchor", "quantise", "attend"])
+def test_the_start_up_check_covers_every_kernel(name):
+    def spoil(result):
+        if isinstance(result, tuple) and hasattr(result, "k"):
+            return result._replace(k=result.k.roll(1, 2))
+        return tuple(map(spoil, result)) if isinstance(result, tuple) else result.roll(1, -1)
+
+    class Spoilt:
+        def __getattr__(self, asked):
+            function = getattr(_cpu, asked)
+            return (lambda *args: spoil(function(*args))) if asked == name else function
+
+    assert kernel_error(_cpu, CPU, torch.float32, 32, int8=True) < 4e-3
+    assert not kernel_error(Spoilt(), CPU, torch.float32, 32, int8=True) < 0.05
+
+
+@pytest.mark.parametrize("grid", [(1, 1, 1), (1, 3, 4), (1, 4, 4), (2, 4, 5)])
+def test_a_tiny_grid_still_has_a_budget(grid):
+    q, k, v = torch.randn(3, math.prod(grid), 2, 8, generator=torch.Generator().manual_seed(0))
+    routed = route(q, k, v, grid, 0.05)
+    assert routed.keep.sum() == 2
+    if math.prod(grid) <= 16:
+        torch.testing.assert_close(routed.attend(), dense_attention(q[None], k[None], v[None])[0])
+
+
+def test_eight_bits_cost_little_even_when_keys_share_a_large_offset():
+    q, k, v = torch.randn(3, 1, 600, 2, 64, generator=torch.Generator().manual_seed(0))
+    k = k + 40 * torch.randn(64, generator=torch.Generator().manual_seed(1))
+    plain, rounded = (sparse_attention(q, k, v, (6, 10, 10), 0.5, int8=int8) for int8 in (False, True))
+    assert 1e-4 < (rounded - plain).norm() / plain.norm() < 0.02
+
+
+def test_autocast_changes_nothing():
+    q, k, v = torch.randn(3, 1, 300, 2, 16, generator=torch.Generator().manual_seed(0))
+    with torch.autocast("cpu"):
+        under = sparse_attention(q, k, v, (3, 10, 10))
+    assert torch.equal(under, sparse_attention(q, k, v, (3, 10, 10)))

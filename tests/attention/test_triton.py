@@ -7,12 +7,13 @@ from pathlib import Path
 import pytest
 import torch
 
-from mutoscope.attention._choice import error_limit, kernel_error
-from mutoscope.attention._sparse import kernels_for, route
+from mutoscope.attention._check import error_limit, kernel_error
+from mutoscope.attention._devices import kernels_for
+from mutoscope.attention._sparse import route
 
 triton = pytest.importorskip("triton")
 
-SHARED_MEMORY = {80: 163, 89: 99, 90: 227, 120: 99}  # KiB that one thread block may use
+SHARED_MEMORY = {80: 163, 89: 99, 90: 227, 100: 227, 120: 99}  # KiB that one thread block may use
 
 
 def test_the_kernels_match_the_reference_in_the_interpreter():
@@ -21,46 +22,69 @@ def test_the_kernels_match_the_reference_in_the_interpreter():
     assert run.returncode == 0, run.stdout
 
 
-class Compiling:
-    """Stands in for a kernel, and compiles it for the very arguments that the launcher passes."""
+def launches(kernels, int8):
+    """Those of one call at 480p: each kernel, with the very arguments that the launcher passes."""
+    from mutoscope.attention import _triton
 
-    def __init__(self, kernel, target, results):
-        self.kernel, self.target, self.results = kernel, target, results
+    found = []
+    q = torch.empty(32760, 12, 128, device="meta", dtype=torch.bfloat16)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(_triton, "_launch", lambda kernel, grid, *args, **options: found.append((kernel, args, options)))
+        route(q, q, q, (21, 30, 52), 0.125, kernels).attend(int8)
+    return found
 
-    def __getitem__(self, grid):
-        return self.compile
 
-    def compile(self, *args, num_warps, num_stages, **constants):
-        types = [triton.runtime.jit.mangle_type(arg) for arg in args]
-        signature = dict(zip(self.kernel.arg_names, types, strict=False)) | dict.fromkeys(constants, "constexpr")
-        aligned = [i for i, arg in enumerate(args) if torch.is_tensor(arg) or (type(arg) is int and arg % 16 == 0)]
-        source = triton.compiler.ASTSource(
-            self.kernel, signature, constants, {(i,): [["tt.divisibility", 16]] for i in aligned}
-        )
-        target = triton.backends.compiler.GPUTarget("cuda", self.target, 32)
-        self.results.append(triton.compile(source, target, {"num_warps": num_warps, "num_stages": num_stages}))
+def build(kernel, args, options, target):
+    """Specialised as Triton's launcher would."""
+    constants = {name: value for name, value in options.items() if name in kernel.arg_names}
+    signature, aligned = {}, {}
+    for index, (name, arg) in enumerate(zip(kernel.arg_names, args, strict=False)):
+        if arg is None:
+            constants[name] = None
+            continue
+        signature[name] = triton.runtime.jit.mangle_type(arg)
+        whole = type(arg) is int and arg % 16 == 0 and not kernel.params[index].do_not_specialize
+        if torch.is_tensor(arg) or whole:
+            aligned[(index,)] = [["tt.divisibility", 16]]
+    signature = {name: signature.get(name, "constexpr") for name in kernel.arg_names}
+    source = triton.compiler.ASTSource(kernel, signature, constants, aligned)
+    settings = {name: value for name, value in options.items() if name not in constants}
+    return triton.compile(source, triton.backends.compiler.GPUTarget("cuda", target, 32), settings)
+
+
+def assert_fits(kernel, target, folder):
+    assert kernel.metadata.shared <= 1024 * SHARED_MEMORY[target]
+    (folder / "kernel.cubin").write_bytes(kernel.asm["cubin"])
+    dump = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", folder / "kernel.cubin"]
+    usage = subprocess.run(dump, capture_output=True, text=True, check=True).stdout
+    print(target, kernel.name, kernel.metadata.shared, usage.split("\n")[-2][:40])
+    assert "STACK:0 " in usage and "LOCAL:0 " in usage, f"{kernel.name}: {usage}"
 
 
 @pytest.mark.parametrize("target", SHARED_MEMORY)
-def test_the_kernels_compile_to_tensor_cores_without_spills(target, monkeypatch, tmp_path):
-    from mutoscope.attention import _triton, _triton_kernels
+def test_the_kernels_compile_to_tensor_cores_without_spills(target, tmp_path):
+    from mutoscope.attention._triton import Triton
 
-    compiled = []
-    for name in ("attend", "anchors", "shares"):
-        monkeypatch.setattr(_triton_kernels, name, Compiling(getattr(_triton_kernels, name), target, compiled))
-    q = torch.randn(4100, 2, 128).bfloat16()
-    route(q, q, q, (4, 25, 41), 0.125, _triton.Triton.pinned(divmod(target, 10))).attend()
+    pinned = Triton.pinned(divmod(target, 10))
+    distinct = {(k.fn.__name__, str(o)): (k, a, o) for int8 in (False, True) for k, a, o in launches(pinned, int8)}
+    assert len(distinct) == 10
+    product = {90: r"wgmma\.mma_async.*bf16", 100: r"tcgen05\.mma"}.get(target, r"mma\.sync.*bf16")
+    for function, args, options in distinct.values():
+        kernel = build(function, args, options, target)
+        assert_fits(kernel, target, tmp_path)
+        if "DESCRIPTORS" in options:
+            assert re.search(product, kernel.asm["ptx"])
+            assert ("cp.async.bulk.tensor" in kernel.asm["ptx"]) == (target in (90, 100))
+        if options.get("INT8"):
+            assert re.search(r"mma.*(s8|kind::i8)", kernel.asm["ptx"])
 
-    assert len(compiled) == 4
-    for kernel in compiled:
-        assert re.search(r"wgmma\.mma_async.*bf16" if target == 90 else r"mma\.sync.*bf16", kernel.asm["ptx"])
-        assert ("cp.async.bulk.tensor" in kernel.asm["ptx"]) == (target == 90)
-        assert kernel.metadata.shared <= 1024 * SHARED_MEMORY[target]
-        (tmp_path / "kernel.cubin").write_bytes(kernel.asm["cubin"])
-        dump = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", tmp_path / "kernel.cubin"]
-        usage = subprocess.run(dump, capture_output=True, text=True, check=True).stdout
-        print(kernel.name, kernel.metadata.shared, usage.split("\n")[-2][:40])
-        assert "STACK:0 " in usage and "LOCAL:0 " in usage, usage
+
+@pytest.mark.parametrize("target", SHARED_MEMORY)
+def test_the_other_configurations_fit_too(target, tmp_path):
+    from mutoscope.attention._triton import Triton
+
+    for kernels in Triton.candidates(divmod(target, 10))[1:]:
+        assert_fits(build(*launches(kernels, False)[-1], target), target, tmp_path)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

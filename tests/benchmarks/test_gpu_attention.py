@@ -6,7 +6,7 @@ import torch
 
 from benchmarks.gpu import attention as gpu
 from mutoscope.attention import _cpu, _native
-from mutoscope.attention._choice import race, sparse_pays
+from mutoscope.attention._auto import race, sparse_pays
 from mutoscope.attention._dense import dense_attention
 from tests.support.files import ROOT
 

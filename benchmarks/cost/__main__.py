@@ -1,0 +1,26 @@
+"""Estimate speed-ups on a GPU from counts of launches, bytes and FLOPs. It needs no GPU, and measures nothing."""
+
+import argparse
+import json
+
+from benchmarks.cost import attention
+from benchmarks.cost.rates import GPUS, MODELS
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--json", action="store_true", help="print only the cautious speed-ups")
+    parser.add_argument("--gpu", choices=GPUS, default="h100")
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    args = parser.parse_args()
+    gpu = GPUS[args.gpu]
+    if args.json:
+        print(json.dumps({key: attention.speed_ups(MODELS[key], gpu) for key in args.models}, indent=2))
+        return
+    for key in args.models:
+        print(f"\n{MODELS[key].title}, estimated for an {gpu.name}\n")
+        print(attention.describe(MODELS[key], gpu))
+
+
+if __name__ == "__main__":
+    main()

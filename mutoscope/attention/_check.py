@@ -1,0 +1,78 @@
+"""Hold kernels to the reference, on the device that they will run on."""
+
+import logging
+
+import torch
+from torch import Tensor
+
+from mutoscope.attention import _reference
+from mutoscope.attention._blocks import Blocks, Kernels, Layout
+from mutoscope.attention._clusters import key_bits, levels
+from mutoscope.attention._features import FEATURES
+from mutoscope.attention._layouts import packed_layout
+from mutoscope.attention._planning import anchored_plan, budget, expected_errors, select
+from mutoscope.attention._sparse import carry_out, working
+
+log = logging.getLogger(__name__)
+_LIMITS = {torch.bfloat16: 2e-2, torch.float16: 4e-3}
+_INT8_LIMIT = 4e-3  # a value halfway between two integers may round either way
+
+
+def error_limit(dtype: torch.dtype, int8: bool = False) -> float:
+    limit = _LIMITS.get(dtype, 1e-4)
+    return max(limit, _INT8_LIMIT) if int8 else limit
+
+
+def passes(kernels: Kernels, device: torch.device, dtype: torch.dtype, dim: int, int8: bool = False) -> bool:
+    """If not, it logs why."""
+    try:
+        error = kernel_error(kernels, device, dtype, dim, int8=int8)
+    except Exception as failure:  # a compiler or driver can raise anything
+        log.warning("The sparse kernel %s failed: %s", kernels, failure)
+        return False
+    if error <= error_limit(dtype, int8):
+        return True
+    log.warning("The sparse kernel %s is %.2g away from its reference.", kernels, error)
+    return False
+
+
+def kernel_error(
+    kernels: Kernels, device: torch.device, dtype: torch.dtype, dim: int = 128, tokens: int = 700, int8: bool = False
+) -> float:
+    """The largest relative distance from the reference, over every pass, with uneven budgets and a ragged block."""
+    generator = torch.Generator().manual_seed(0)
+    q, k, v = working(torch.randn(3, tokens, 2, dim, generator=generator).to(device, dtype))
+    q = 2 * q
+    k = k + 0.5  # something for the smoothing of keys to take off
+    order = torch.randperm(tokens, generator=generator).to(device)[None]
+    layout = packed_layout(order, order.flip(1), 64)
+    exact = _reference.pack(q.double(), k.double(), v.double(), layout)
+    keep = select(expected_errors(exact, _reference), budget(exact, 0.3))
+
+    got = _results(kernels, kernels.pack(q, k, v, layout), keep, int8)
+    wanted = _results(_reference, exact, keep, int8)
+    errors = [(mine - right).norm() / right.norm() for mine, right in zip(got, wanted, strict=True)]
+    errors.append(_split_error(kernels, q[:, 0], layout))
+    return float(torch.stack(errors).max())
+
+
+def _results(kernels: Kernels, blocks: Blocks, keep: Tensor, int8: bool) -> list[Tensor]:
+    bias = kernels.biases(blocks)
+    plan = anchored_plan(blocks, keep, kernels, int(keep.sum()))
+    out = carry_out(blocks, plan, kernels, int8)
+    return [*blocks[:6], bias, kernels.shares(blocks, bias), plan.slope, plan.offset, out]
+
+
+def _split_error(kernels: Kernels, noise: Tensor, layout: Layout) -> Tensor:
+    """On two clear clusters, so that rounding moves no point to the other side."""
+    tokens = len(noise)
+    axis = torch.linspace(0, 1, FEATURES, device=noise.device) ** 4
+    points = 0.02 * noise[:, torch.arange(FEATURES) % noise.shape[1]] + noise[:, :1].sign() * axis
+    points = torch.stack([points, 1 - points]).to(noise.dtype)
+    order = layout.queries.flatten()[:tokens].long()
+    order = torch.stack([order, order.flip(0) + tokens])
+    level = levels(tokens, 16, noise.device)[1]
+    bits = key_bits(2, level)
+    got = kernels.split_keys(points, order, level, bits)
+    wanted = _reference.split_keys(points.double(), order, level, bits)
+    return (got.double() - wanted).abs().max() / 2**bits

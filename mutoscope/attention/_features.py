@@ -1,0 +1,118 @@
+"""Describe each token by 16 numbers, so that tokens which attend alike, or are attended to alike, lie close."""
+
+import functools
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from mutoscope.attention._blocks import wide
+from mutoscope.attention._protocol import Grid
+
+FEATURES = 16  # three of position, and the rest of content
+_CONTENT = FEATURES - 3
+_SAMPLE = 2048  # tokens that a covariance is estimated from
+_ROWS = 64  # queries that a head's locality is measured on
+_NEARNESS = 0.25  # in a wholly local head, a step on the grid, against the spread of all the content
+
+
+def features(q: Tensor, k: Tensor, grid: Grid) -> Tensor:
+    """[queries' heads then keys', tokens, FEATURES], from q and k [tokens, heads, dim], in their dtype."""
+    heads = q.shape[1]
+    rows = _sample_rows(grid, q.device)
+    samples = wide(torch.cat([q[rows].transpose(0, 1), k[rows].transpose(0, 1)]))
+    mean = samples.mean(1, keepdim=True)
+    samples.sub_(mean)
+    maps, rest = _content_maps((samples.mT @ samples).double() / len(rows))
+    maps = F.pad(maps, (3, _CONTENT - maps.shape[2])).to(q.dtype)
+
+    # Position counts where attention is local, and where it tells something of the content that the maps miss.
+    smoothness = _smoothness(samples, rest.to(samples.dtype)).unflatten(0, (2, heads))
+    weights = smoothness.add(_locality(q, k, grid) ** 3, alpha=_NEARNESS)
+    # Content is centred, for the sake of 16-bit floats.
+    placing = F.pad(-mean @ wide(maps), (0, 0, 3, 0)).to(q.dtype)
+    placing[:, :3].diagonal(dim1=1, dim2=2).copy_(weights.flatten(0, 1))
+    points = torch.bmm(_places(grid, q.device, q.dtype).expand(2 * heads, -1, -1), placing)
+    for x, part in ((q, slice(None, heads)), (k, slice(heads, None))):
+        torch.baddbmm(points[part], x.transpose(0, 1), maps[part], out=points[part])
+    return points
+
+
+def _smoothness(samples: Tensor, metric: Tensor) -> Tensor:
+    """[sets, 3]: the covariance, under `metric`, of a token and its neighbour along each axis."""
+    samples = samples.unflatten(1, (4, -1))
+    products = (samples[:, 0] @ metric)[:, None] * samples[:, 1:]
+    return products.sum(3).mean(2).clamp(min=0)
+
+
+@functools.lru_cache(4)
+def _sample_rows(grid: Grid, device: torch.device) -> Tensor:
+    """Tokens from all over the grid, then their neighbours along each axis in turn."""
+    index = torch.arange(math.prod(grid)).view(grid)
+    rows = spread_rows(index.numel(), _SAMPLE // 4, 0.5, index.device)
+    neighbours = [index.roll(1, axis).flatten()[rows] for axis in range(3)]
+    return torch.cat([rows, *neighbours]).to(device)
+
+
+def _content_maps(covariance: Tensor) -> tuple[Tensor, Tensor]:
+    """Maps [sets, dim, rank] that set tokens as far apart as their logits differ, and the metric of what they miss.
+
+    They span the leading eigenvectors of (the other side's covariance) x (one's own). This is subspace iteration
+    with Cholesky QR, because torch's eigensolvers wait for the host.
+    """
+    sets, dim, _ = covariance.shape
+    trace = covariance.diagonal(dim1=1, dim2=2).sum(1).clamp(min=1e-30)
+    own = covariance / trace[:, None, None]
+    own.diagonal(dim1=1, dim2=2).add_(1e-6)
+    other = own.roll(sets // 2, 0)
+    maps = other[:, :, :: max(1, dim // _CONTENT)][:, :, :_CONTENT]
+    for _ in range(3):
+        basis = own @ maps
+        maps = other @ basis
+        gram = basis.mT @ maps
+        gram.diagonal(dim1=1, dim2=2).mul_(1 + 1e-9)
+        root = torch.linalg.cholesky_ex(gram).L
+        maps = torch.linalg.solve_triangular(root.mT, maps, upper=True, left=False)
+    variance = (covariance * other).sum((1, 2), keepdim=True)  # of the logits; both results take it as 1
+    rest = torch.baddbmm(other, maps, maps.mT, alpha=-1)
+    return maps * variance.rsqrt(), rest / variance
+
+
+def _locality(q: Tensor, k: Tensor, grid: Grid) -> Tensor:
+    """[heads, 3]: how much attention stays within one step along each axis, from 0 (by chance) to 1 (all of it)."""
+    rows, near = _neighbourhoods(grid, q.device, q.dtype)
+    queries = q[rows].transpose(0, 1) * q.shape[2] ** -0.5
+    attention = (queries @ k.permute(1, 2, 0)).softmax(2)
+    return wide(attention.transpose(0, 1) @ near).mean(0).clamp(min=0)
+
+
+@functools.lru_cache(4)
+def _neighbourhoods(grid: Grid, device: torch.device, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Some rows, and [rows, tokens, 3]: 1 for a token near the row along an axis, with a mean of 0 over tokens."""
+    places = _coordinates(grid)
+    rows = spread_rows(len(places), _ROWS, 0.5, places.device)
+    near = ((places[rows, None] - places).abs() <= 1).float()
+    chance = near.mean((0, 1))
+    near = (near - chance) / (1 - chance).clamp(min=1e-6)
+    return rows.to(device), near.to(device, dtype)
+
+
+@functools.lru_cache(4)
+def _places(grid: Grid, device: torch.device, dtype: torch.dtype) -> Tensor:
+    """[tokens, 4]: a token's coordinates about the grid's centre, and 1."""
+    places = _coordinates(grid)
+    return F.pad(places - places.mean(0), (0, 1), value=1).to(device, dtype)
+
+
+def _coordinates(grid: Grid) -> Tensor:
+    return torch.cartesian_prod(*(torch.arange(side, dtype=torch.float32) for side in grid))
+
+
+def spread_rows(tokens: int, count: int, start: float, device: torch.device) -> Tensor:
+    """One row from each of `count` equal stretches. `start`, from 0 to 1, picks which."""
+    count = min(count, tokens)
+    index = torch.arange(count, dtype=torch.float64, device=device)
+    # The golden ratio's multiples place each row in its stretch, out of step with any grid.
+    within = (index * ((math.sqrt(5) - 1) / 2) + start).frac()
+    return ((index + within) * (tokens / count)).long().clamp(max=tokens - 1)

@@ -1,0 +1,72 @@
+"""How long one plan, an order of tokens with its choice of blocks and its slope, serves a render."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from mutoscope.attention._blocks import Layout
+
+WARM_UP = 0.2  # the share of the steps that stays dense: they settle the composition
+REUSE = 5  # steps that a plan serves, at most
+DRIFT = 0.1  # and how far the noise level may fall meanwhile
+
+
+class Schedule(NamedTuple):
+    """A clip's steps."""
+
+    steps: int
+    levels: Sequence[float] = ()  # of noise at each step, from 1 down to 0, if they are known
+    fresh_noise: bool = False  # the sampler draws new noise at each step
+
+    @property
+    def dense_steps(self) -> int:
+        return round(WARM_UP * self.steps)
+
+    def serves(self, made: int, step: int) -> bool:
+        """Whether a plan that was made at one step may be used at another."""
+        if step == made:
+            return True
+        if self.fresh_noise or step - made >= REUSE:
+            return False
+        return step >= len(self.levels) or self.levels[made] - self.levels[step] <= DRIFT
+
+    def calls_per_plan(self, experts: Sequence[int], branches: Sequence[int], cached: bool = False) -> float:
+        """On average, given each step's expert and each expert's number of guidance branches.
+
+        What a step cache will skip is not known beforehand, so it is taken to be every second step.
+        """
+        calls = 0
+        made: list[int] = []
+        for step in range(self.dense_steps, self.steps, 2 if cached else 1):
+            calls += branches[experts[step]]
+            if not made or experts[step] != experts[made[-1]] or not self.serves(made[-1], step):
+                made.append(step)
+        return calls / len(made)
+
+
+class Held(NamedTuple):
+    """A plan between calls. Its choice is a bit for each pair: as bools, the 14B's layers would hold 2 GB."""
+
+    step: int
+    layout: Layout
+    bits: Tensor
+    pairs: int
+    slope: Tensor
+    density: Tensor
+
+
+def to_bits(keep: Tensor) -> Tensor:
+    flags = F.pad(keep.flatten(), (0, -keep.numel() % 8)).view(-1, 8)
+    return (flags.view(torch.uint8) << _places(keep.device)).sum(1, dtype=torch.uint8)
+
+
+def from_bits(bits: Tensor, heads: int, blocks: int) -> Tensor:
+    flags = (bits[:, None] >> _places(bits.device)).bitwise_and_(1).view(torch.bool)
+    return flags.flatten()[: heads * blocks**2].view(heads, blocks, blocks)
+
+
+def _places(device: torch.device) -> Tensor:
+    return torch.arange(8, dtype=torch.uint8, device=device)

@@ -1,0 +1,160 @@
+"""What a render does from call to call: plans that expire, probes, and the choice between sparse and dense."""
+
+import types
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from mutoscope import VideoRequest
+from mutoscope.attention import _auto, _cpu, _policy, sparse_attention
+from mutoscope.attention._dense import dense_attention
+from mutoscope.attention._policy import SparsePolicy
+from mutoscope.attention._protocol import Site
+from mutoscope.attention._reuse import Schedule, from_bits, to_bits
+from mutoscope.pipeline import attention_mode
+
+GRID = (2, 6, 8)
+CPU = torch.device("cpu")
+PROMPT = "a red circle moving left on a blue background"
+
+
+def inputs(seed, batch=1):
+    return torch.randn(3, batch, 96, 2, 8, generator=torch.Generator().manual_seed(seed))
+
+
+def planned_afresh(policy, sites):
+    """Every call has other tokens, so only a new plan gives what a call from cold gives."""
+    fresh = []
+    for seed, site in enumerate(sites):
+        qkv = inputs(seed)
+        if torch.equal(policy(*qkv, site), sparse_attention(*qkv, GRID, 0.3)):
+            fresh.append(site)
+    return fresh
+
+
+def test_a_plan_serves_five_steps_and_both_guidance_branches():
+    sites = [Site(GRID, 0, step, (0, branch)) for step in range(12) for branch in (0, 1)]
+    fresh = planned_afresh(SparsePolicy(0, 1, 0.3), sites)
+    assert fresh == [Site(GRID, 0, step, (0, 0)) for step in (0, 5, 10)]
+
+
+def test_each_layer_and_expert_has_its_own_plan():
+    sites = [Site(GRID, layer, step, (step // 2, 0)) for step in range(4) for layer in (1, 2)]
+    fresh = planned_afresh(SparsePolicy(0, 3, 0.3), sites)
+    assert [(site.step, site.layer) for site in fresh] == [(0, 1), (0, 2), (2, 1), (2, 2)]
+
+
+@pytest.mark.parametrize(
+    ("options", "steps"),
+    [({"levels": [0.9, 0.87, 0.82, 0.7, 0.5, 0.45]}, [0, 3, 4]), ({"fresh_noise": True}, [0, 1, 2, 3, 4, 5])],
+)
+def test_a_plan_expires_when_the_noise_has_moved(options, steps):
+    fresh = planned_afresh(SparsePolicy(0, 1, 0.3, **options), [Site(GRID, step=step) for step in range(6)])
+    assert [site.step for site in fresh] == steps
+
+
+@given(st.integers(1, 3), st.integers(1, 40))
+def test_a_choice_survives_as_bits(heads, blocks):
+    keep = torch.rand(heads, blocks, blocks, generator=torch.Generator().manual_seed(blocks)) < 0.4
+    assert torch.equal(from_bits(to_bits(keep), heads, blocks), keep)
+
+
+def test_a_batch_reports_the_density_of_one_prompt():
+    reports = []
+    for batch in (1, 3):
+        policy = SparsePolicy(5, 2, 0.25)
+        for step in range(5):
+            for layer in range(2):
+                policy(*inputs(0).expand(-1, batch, -1, -1, -1), Site(GRID, layer, step))
+        reports.append(policy.fidelity.report())
+    assert reports[0]["density_with_warm_up"] == pytest.approx((4 * 0.25 + 6) / 10)
+    assert reports[1]["density_with_warm_up"] == pytest.approx(reports[0]["density_with_warm_up"])
+
+
+@pytest.mark.parametrize("steps", [1, 3, 20])
+def test_every_layer_is_probed_but_not_every_call(steps, monkeypatch):
+    probed = []
+    probe = _policy.Probe
+    monkeypatch.setattr(_policy, "Probe", lambda *args: probed.append(int(args[3].split()[2])) or probe(*args))
+    policy = SparsePolicy(steps, 4, 0.3)
+    for step in range(steps):
+        for layer in range(4):
+            policy(*inputs(0), Site(GRID, layer, step))
+    assert set(probed) == {1, 2, 3}
+    assert len(probed) <= max(4, steps / 2)
+
+
+def test_the_race_is_dense_time_over_sparse_time(monkeypatch):
+    clock = types.SimpleNamespace(now=0.0, perf_counter=lambda: clock.now)
+
+    def taking(seconds):
+        def attend(q, k, v, site):
+            clock.now += seconds
+            return q
+
+        return attend
+
+    monkeypatch.setattr(_auto, "time", clock)
+    monkeypatch.setattr(_auto, "SparsePolicy", lambda *args, **options: taking(2))
+    assert _auto.race((8, 1, 8), 0.125, CPU, torch.float32, _cpu, taking(6)) == 3
+
+
+@pytest.mark.parametrize(("ratio", "pays"), [(0.5, False), (1.1, False), (1.3, True)])
+def test_a_gpu_needs_to_win_its_race_clearly(ratio, pays, monkeypatch):
+    raced = []
+    monkeypatch.setattr(_auto, "race", lambda *args: raced.append(args[-1]) or ratio)
+    case = ((32760, 12, 128), 0.125, torch.device("cuda"), torch.bfloat16, _cpu, dense_attention, 2)
+    assert _auto.sparse_pays.__wrapped__(*case) == pays
+    assert raced == [2]
+
+
+def test_a_plan_that_is_seldom_reused_needs_more_tokens():
+    def pays(calls):
+        return _auto.sparse_pays((4200, 12, 128), 0.125, CPU, torch.float32, _cpu, dense_attention, calls)
+
+    assert pays(10) and not pays(1)
+
+
+def test_calls_per_plan_follow_experts_guidance_and_the_cache():
+    assert Schedule(50).calls_per_plan([0] * 50, [2]) == 10
+    assert Schedule(50).calls_per_plan([0] * 50, [2], cached=True) == 40 / 7
+    assert Schedule(4).calls_per_plan([0, 0, 1, 1], [1, 1]) == 1.5
+    assert Schedule(4, [1, 0.94, 0.83, 0.63]).calls_per_plan([0] * 4, [1]) == 1
+
+
+@pytest.mark.parametrize(
+    ("fields", "calls"),
+    [
+        ({"num_inference_steps": 15, "flow_shift": 100}, 8),
+        ({"num_inference_steps": 15, "flow_shift": 100, "step_cache": True}, 6),
+        ({"num_inference_steps": 4, "guidance_scale": 1}, 1),
+        ({"num_inference_steps": 15, "flow_shift": 100, "sampler": "renoise"}, 2),
+    ],
+)
+def test_auto_is_told_how_often_this_render_reuses_a_plan(demo, fields, calls, monkeypatch):
+    asked = []
+    monkeypatch.setattr(attention_mode, "sparse_pays", lambda *args: asked.append(args[-1]))
+    demo.render(VideoRequest(prompt=PROMPT, num_frames=1, **fields))
+    assert asked == [calls]
+
+
+def test_settings_that_dense_attention_leaves_unused_are_reported(demo):
+    def warnings(**fields):
+        return demo.render(VideoRequest(prompt=PROMPT, num_inference_steps=1, **fields)).report["warnings"]
+
+    assert warnings() == warnings(attention="sparse", density=0.3) == []
+    unused = warnings(density=0.3, attention_tolerance=0.1, attention_int8=True)
+    assert [sentence.split()[0] for sentence in unused] == ["density", "attention_tolerance", "attention_int8"]
+    assert all("auto found dense" in sentence for sentence in unused)
+
+
+def test_the_error_of_8_bits_shows_in_the_report(demo):
+    def fidelity(**fields):
+        request = VideoRequest(prompt=PROMPT, num_inference_steps=2, attention="sparse", density=1, **fields)
+        return demo.render(request).report["fidelity"]
+
+    plain, rounded = fidelity(), fidelity(attention_int8=True)
+    assert plain["attention_error_mean"] < 1e-5 < 1e-3 < rounded["attention_error_mean"] < 0.05
+    assert rounded["int8"] and "int8" not in plain
