@@ -34,7 +34,10 @@ for command in (
 
 def _show_version(asked: bool) -> None:
     if asked:
-        print(f"mutoscope {metadata.version('mutoscope')}")
+        try:
+            print(f"mutoscope {metadata.version('mutoscope')}")
+        except metadata.PackageNotFoundError:
+            print("mutoscope, from a checkout that is not installed")
         raise typer.Exit
 
 

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from safetensors import SafetensorError, safe_open
 
 from mutoscope.errors import ModelError
+from mutoscope.models.gguf_header import read_gguf_header
 from mutoscope.models.hub import first_line, read_config
 
 FLOATS = {"F64": 8, "F32": 4, "F16": 2, "BF16": 2}  # bytes to a number
@@ -42,7 +43,7 @@ def reading(path: Path) -> Iterator[None]:
     """Turns a parser's error into one that names the file."""
     try:
         yield
-    except (OSError, ValueError, LookupError, OverflowError, SafetensorError) as error:
+    except (OSError, ValueError, LookupError, TypeError, RecursionError, SafetensorError) as error:
         advice = "If it is half downloaded, fetch it again"
         raise ModelError(f"cannot load {path}: {first_line(error)}. {advice}") from None
 
@@ -99,11 +100,11 @@ def add_shard(entries: Entries, shard: Entries) -> None:
         entries[key] = entry
 
 
-@functools.lru_cache(32)  # a text encoder's GGUF header, with its vocabulary, takes seconds
+@functools.lru_cache(32)  # one load asks for each several times
 def _header(file: Path, size: int, modified: int) -> Entries:
     with reading(file):
         if file_format(file) == "gguf":
-            return _gguf_header(file)
+            return {key: Entry(file, key, *tensor) for key, tensor in read_gguf_header(file).items()}
         return _safetensors_header(file)
 
 
@@ -115,22 +116,6 @@ def _safetensors_header(file: Path) -> Entries:
             shape = tuple(tensor.get_shape())
             dtype = tensor.get_dtype()
             entries[key] = Entry(file, key, shape, dtype, math.prod(shape) * FLOATS.get(dtype, 1))
-    return entries
-
-
-def _gguf_header(file: Path) -> Entries:
-    from gguf import GGUFReader
-
-    reader = GGUFReader(file)
-    entries = {}
-    for tensor in reader.tensors:
-        shape = tuple(reversed(tensor.shape.tolist()))
-        # ComfyUI-GGUF reshapes some tensors to fit the quantiser's blocks.
-        if original := reader.get_field(f"comfy.gguf.orig_shape.{tensor.name}"):
-            shape = tuple(original.contents())
-        entries[tensor.name] = Entry(
-            file, tensor.name, shape, tensor.tensor_type.name, tensor.n_bytes, tensor.data_offset
-        )
     return entries
 
 

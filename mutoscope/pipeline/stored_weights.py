@@ -24,7 +24,7 @@ _SCALE = re.compile(r"(.*)\.(?:scale_weight|weight_scale|weight\._scale)")
 _NOT_WEIGHTS = re.compile(r".*\.(scale_input|input_scale|output_scale|comfy_quant)|scaled_fp8")
 _COMFY_FORMATS = ("float8_e4m3fn", "float8_e5m2", "int8_tensorwise")
 _COMFY_HARMLESS = {"format", "full_precision_matrix_mult", "per_row", "orig_dtype"}
-_LARGEST_CODE = {"F8_E4M3": 0x7E, "F8_E5M2": 0x7B}
+_CODE_OF_128 = {"F8_E4M3": 0x70, "F8_E5M2": 0x58}
 
 
 class StoredWeights:
@@ -65,8 +65,7 @@ class StoredWeights:
         entry = self.entries[name]
         data = self._files.read(entry).view(torch.int8).reshape(self.rows(name), -1)
         scale = self._scale(name)
-        # Scaled weights fill the type's range, and no trained weight comes near it.
-        if scale is None and entry.dtype in _LARGEST_CODE and _largest_code(data) >= _LARGEST_CODE[entry.dtype]:
+        if scale is None and self._looks_scaled(name, data):
             raise ModelError(f"{self.path}: {entry.key} was scaled to fit fp8, but the file has no scale for it")
         return Packed(data, entry.dtype, scale)
 
@@ -78,6 +77,18 @@ class StoredWeights:
         if entry.dtype in GGUF_TYPES and math.prod(entry.shape[1:]) % block_size(entry.dtype):
             return 1
         return entry.shape[0]
+
+    def _looks_scaled(self, name: str, data: Tensor) -> bool:
+        """Scaled weights fill fp8's range, which trained ones do not come near."""
+        limit = _CODE_OF_128.get(self.entries[name].dtype)
+        if limit is None:
+            return False
+        if self.component == "text_encoder":
+            # T5's embedding and feed-forward weights can be large by themselves. Its queries' are small.
+            among_scaled = bool(self._scales) and name != "shared.weight"
+            if not among_scaled and ".q." not in name:
+                return False
+        return _largest_code(data) >= limit
 
     def _scale(self, name: str) -> Tensor | None:
         if name not in self._scales:

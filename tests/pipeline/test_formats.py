@@ -11,16 +11,20 @@ import gguf
 import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from PIL import Image
 from safetensors.torch import load_file, save_file
 
 from mutoscope import Engine, VideoRequest
+from mutoscope.models.gguf_header import read_gguf_header
 from mutoscope.models.lookup import find_model
 from mutoscope.models.table import MODELS
 from mutoscope.pipeline.quantized import GGUF_TYPES, Packed
 from tests.support import layouts
 from tests.support.checkpoints import assert_same, stock_frames
 from tests.support.layouts import FP8, prefixed
+from tests.support.pretend_gpu import pretend_gpu
 
 DEMO = Path(MODELS["demo"].source)
 PROMPT = "a red ball moving left on a grey background"
@@ -138,6 +142,21 @@ def test_quantised_weights_work_with_offload_loras_sparse_attention_and_bf16(nam
     assert np.abs(frames(load(transformer=tmp_path / "packed", dtype="bf16")) - frames(plain)).mean() < 1.5
 
 
+@pytest.mark.parametrize(
+    ("name", "offload"), [("scaled fp8", "block"), ("GGUF Q4_0", "block"), ("quanto int8", "model")]
+)
+def test_quantised_weights_move_to_a_gpu_with_their_scales(name, offload, stock, tmp_path):
+    files = {"transformer": tmp_path / "transformer", "text_encoder": tmp_path / "text_encoder"}
+    FORMATS[name][0](files["transformer"], layouts.wan_transformer(stock.transformer))
+    FORMATS[name][0](files["text_encoder"], layouts.wan_t5(stock.text_encoder))
+    small = {"size": "32x32", "attention": "dense"}
+    want = frames(load(**files), **small)
+    with pretend_gpu(free_bytes=2**20):
+        engine = Engine.load("demo", device="cuda", dtype="float32", offload=offload, **files)
+        engine._parts.needs_tiles = lambda request: False
+        assert np.abs(frames(engine, **small) - want).max() <= 1
+
+
 @pytest.mark.parametrize("kind", GGUF_TYPES)
 def test_each_gguf_type_unpacks_as_the_gguf_package_does(kind):
     """That package cannot write the K types, so the blocks are random bytes, kept small where they may be fp16."""
@@ -163,6 +182,25 @@ def test_a_gguf_tensor_that_was_reshaped_for_its_blocks(stock, tmp_path):
             writer.add_tensor(name, values.reshape(-1, 1, 2, 2) if values.ndim == 5 else values)
     layouts.finish_gguf(writer)
     assert np.abs(frames(load(tmp_path / "model.gguf")) - frames(load())).mean() < 0.5
+
+
+@given(st.lists(st.lists(st.integers(1, 4), min_size=1, max_size=5), max_size=4), st.sampled_from([32, 64]), st.text())
+def test_a_gguf_header_reads_as_the_gguf_package_reads_it(tmp_path_factory, shapes, alignment, text):
+    path = tmp_path_factory.mktemp("gguf") / "model.gguf"
+    writer = gguf.GGUFWriter(path, "t5encoder")
+    writer.add_custom_alignment(alignment)
+    writer.add_token_list([f"▁{letter}" for letter in text + "."])
+    writer.add_token_scores([0.5] * (len(text) + 1))
+    writer.add_precompiled_charsmap(text.encode() + b".")
+    writer.add_add_space_prefix(True)
+    for index, shape in enumerate(shapes):
+        writer.add_tensor(f"plain.{index}", np.ones(shape, np.float16))
+        writer.add_tensor(f"packed.{index}", np.ones((*shape, 144), np.uint8), raw_dtype=GGUF_TYPES["Q4_K"])
+    layouts.finish_gguf(writer)
+    assert read_gguf_header(path) == {
+        t.name: (tuple(t.shape[::-1]), t.tensor_type.name, t.n_bytes, t.data_offset)
+        for t in gguf.GGUFReader(path).tensors
+    }
 
 
 def test_scaled_fp8_in_a_diffusers_folder(demo, tmp_path):

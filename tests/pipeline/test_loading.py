@@ -107,6 +107,17 @@ def test_no_weight_is_dropped_or_misread_silently(state, tmp_path, change, messa
         Engine.load("demo", device="cpu", transformer=tmp_path / "model.safetensors")
 
 
+def test_a_text_encoder_may_have_large_fp8_weights_but_not_lost_scales(tmp_path):
+    state = load_file(f"{DEMO}/text_encoder/model.safetensors")
+    state["shared.weight"][0, 0] = 448
+    save_file({name: tensor.to(layouts.FP8) for name, tensor in state.items()}, tmp_path / "plain")
+    assert Engine.load("demo", device="cpu", text_encoder=tmp_path / "plain").model == "demo"
+    for ending in ("scale_weight", "wo.scale_weight"):
+        save_file(without(fp8(state), ending), tmp_path / ending)
+        with pytest.raises(ModelError, match="no scale for it"):
+            Engine.load("demo", device="cpu", text_encoder=tmp_path / ending)
+
+
 def test_tensors_outside_every_component_are_named(state, tmp_path, caplog):
     merge = layouts.prefixed("model.diffusion_model.", state) | {"model_ema.decay": torch.ones(1)}
     save_file(merge, tmp_path / "model.safetensors")
