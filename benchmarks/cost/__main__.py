@@ -3,7 +3,7 @@
 import argparse
 import json
 
-from benchmarks.cost import attention
+from benchmarks.cost import attention, render
 from benchmarks.cost.rates import GPUS, MODELS
 
 
@@ -15,11 +15,13 @@ def main() -> None:
     args = parser.parse_args()
     gpu = GPUS[args.gpu]
     if args.json:
-        print(json.dumps({key: attention.speed_ups(MODELS[key], gpu) for key in args.models}, indent=2))
+        results = {key: attention.speed_ups(MODELS[key], gpu) | render.speed_ups(key, gpu) for key in args.models}
+        print(json.dumps(results, indent=2))
         return
     for key in args.models:
         print(f"\n{MODELS[key].title}, estimated for an {gpu.name}\n")
         print(attention.describe(MODELS[key], gpu))
+        print(render.describe(key, gpu))
 
 
 if __name__ == "__main__":
