@@ -2,17 +2,24 @@
 
 import argparse
 import copy
-from typing import Any
 
 import torch
-from diffusers import WanTransformer3DModel
+import torch.nn.functional as F
 
+from benchmarks.layouts import stock_transformer
 from benchmarks.measure import default_device, describe, interleaved
-from mutoscope.attention._dense import dense_attention
-from mutoscope.attention._policy import SparsePolicy
-from mutoscope.attention._protocol import Attention, Site
+from mutoscope.attention.seam import Attention, Site, SparsePolicy, dense_attention
+from mutoscope.models.table import MODELS
+from mutoscope.options import LoadOptions
+from mutoscope.pipeline.assembly import speed_up
 from mutoscope.pipeline.parts import pick_dtype
-from mutoscope.pipeline.transformer import Context, Transformer, rope_table
+from mutoscope.pipeline.rope import rope_table
+from mutoscope.pipeline.transformer import TEXT_LENGTH, Context, Transformer
+
+_ROWS = 30
+_COLUMNS = 52
+_WIDTH = 1536
+_PROMPT = 100  # tokens
 
 
 @torch.no_grad()
@@ -20,22 +27,25 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--frames", type=int, default=21, help="latent frames")
     parser.add_argument("--rounds", type=int, default=2)
-    args, device = parser.parse_args(), default_device()
+    args = parser.parse_args()
     torch.manual_seed(0)
-    dtype, grid = pick_dtype(None, device), (args.frames, 30, 52)
-    stock: Any = WanTransformer3DModel(num_attention_heads=12, ffn_dim=8960, num_layers=1).to(device)
-    for name, part in stock.blocks[0].named_children():
-        part.to(torch.float32 if name.startswith("norm") else dtype)  # as from_pretrained leaves them
-    stock.condition_embedder.text_embedder.to(dtype)
+    device = default_device()
+    dtype = pick_dtype(None, device)
+    grid = (args.frames, _ROWS, _COLUMNS)
+    stock = stock_transformer(MODELS["wan2.1-1.3b"], 1, device, dtype)
     ours = Transformer.adopt(copy.deepcopy(stock))
+    speed_up(ours, LoadOptions(), device, dtype)
 
     def noise(*shape: int) -> torch.Tensor:
         return torch.randn(shape, device=device, dtype=dtype)
 
-    x, modulation, context = noise(1, grid[0], 30 * 52, 1536), noise(1, 6, 1536) / 4, Context(noise(1, 100, 4096))
+    x = noise(1, args.frames, _ROWS * _COLUMNS, _WIDTH)
+    modulation = noise(1, 6, _WIDTH) / 4
+    context = Context(noise(1, _PROMPT, 4096))
     ours._embed(context, dtype)
-    text = stock.condition_embedder.text_embedder(torch.nn.functional.pad(context.text, (0, 0, 0, 412)))
-    stock_rope, rope = stock.rope(torch.empty(1, 1, grid[0], 60, 104)), rope_table(grid, 128, device)
+    text = stock.condition_embedder.text_embedder(F.pad(context.text, (0, 0, 0, TEXT_LENGTH - _PROMPT)))
+    stock_rope = stock.rope(torch.empty(1, 1, args.frames, 2 * _ROWS, 2 * _COLUMNS))
+    rope = rope_table(grid, 128, device)
 
     def block(attention: Attention) -> torch.Tensor:
         return ours.blocks[0](x, modulation[:, None], rope, context, attention, Site(grid))

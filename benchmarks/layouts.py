@@ -7,20 +7,8 @@ import torch
 from diffusers import AutoencoderKLWan, WanTransformer3DModel
 from torch import Tensor
 
+from benchmarks.gpu.checkpoints import WAN22_VAE
 from mutoscope.models.spec import ModelSpec
-
-_VAE_22 = {
-    "base_dim": 160,
-    "decoder_base_dim": 256,
-    "z_dim": 48,
-    "is_residual": True,
-    "patch_size": 2,
-    "in_channels": 12,
-    "out_channels": 12,
-    "scale_factor_spatial": 16,
-    "latents_mean": [0.0] * 48,
-    "latents_std": [1.0] * 48,
-}
 
 
 def stock_transformer(spec: ModelSpec, layers: int, device: torch.device, dtype: torch.dtype) -> Any:
@@ -42,10 +30,10 @@ def stock_transformer(spec: ModelSpec, layers: int, device: torch.device, dtype:
     return model.eval().requires_grad_(False)
 
 
-def stock_vae(spec: ModelSpec, device: torch.device) -> Any:
-    config = _VAE_22 if spec.stride[1] == 16 else {}
+def stock_vae(spec: ModelSpec, device: torch.device, **changes: Any) -> Any:
+    config = WAN22_VAE if spec.stride[1] == 16 else {}
     with device:
-        return AutoencoderKLWan(**config).eval().requires_grad_(False)
+        return AutoencoderKLWan(**config | changes).eval().requires_grad_(False)
 
 
 def tiny_decoder_weights(channels: int, patch: int, widths: tuple[int, ...] = (256, 128, 64, 64)) -> dict[str, Tensor]:

@@ -1,21 +1,23 @@
 """`demo-causal` through the real server, beside the engine alone; and what the KV cache saves at Wan 1.3B's width."""
 
 import argparse
+import itertools
 import json
 import statistics
 import time
 from typing import Any
 
 import torch
-from diffusers import WanTransformer3DModel
 from websockets.sync.client import connect
 
 from benchmarks.deployment import deployed
+from benchmarks.layouts import stock_transformer
 from benchmarks.measure import CPU, default_device, describe, interleaved, resident_peak
 from mutoscope import Engine, Frames, VideoRequest
-from mutoscope.attention._dense import dense_attention
+from mutoscope.attention.seam import dense_attention
 from mutoscope.extend.kv_cache import KvCache
 from mutoscope.models.spec import Causal
+from mutoscope.models.table import MODELS
 from mutoscope.pipeline.parts import pick_dtype
 from mutoscope.pipeline.transformer import Context, Transformer
 from training.scenes import SCENES
@@ -25,13 +27,17 @@ FRAMES = 720
 
 def served(url: str, kind: str, prompt: str) -> tuple[float, float]:
     """Seconds from connecting to the first frame's bytes, and frames a second from then on."""
-    began, arrivals, counts = time.perf_counter(), [], []
-    with connect(f"ws{url[4:]}/v1/realtime/video", proxy=None) as socket:
+    began = time.perf_counter()
+    arrivals = []
+    counts = []
+    with connect(f"ws{url.removeprefix('http')}/v1/realtime/video", proxy=None) as socket:
         socket.send(json.dumps({"type": "session.start", "prompt": prompt, "num_frames": FRAMES, "format": kind}))
         for message in socket:
             if isinstance(message, bytes):
                 arrivals.append(time.perf_counter())
-            elif "num_frames" in (fields := json.loads(message)):
+                continue
+            fields = json.loads(message)
+            if "num_frames" in fields:
                 counts.append(fields["num_frames"])
     if sum(counts) != FRAMES:
         raise RuntimeError(f"the stream ended early: {message!r}")
@@ -39,13 +45,14 @@ def served(url: str, kind: str, prompt: str) -> tuple[float, float]:
 
 
 def alone(engine: Engine, prompt: str, frames: int = FRAMES) -> list[float]:
-    """When the first frame came, and then each block."""
+    """When each latent frame's pixels came."""
     events = engine.generate(VideoRequest(prompt=prompt, num_frames=frames))
     return [time.perf_counter() for event in events if isinstance(event, Frames)]
 
 
 def server(rounds: int) -> None:
-    engine, own = Engine.load("demo-causal", device="cpu"), []
+    engine = Engine.load("demo-causal", device="cpu")
+    own = []
     results: dict[str, list[tuple[float, float, float]]] = {"m4s": [], "jpeg": []}
     alone(engine, "a warm-up", 50)
     with deployed("serve", "--model", "demo-causal", "--devices", "cpu", workers=1) as deployment:
@@ -61,31 +68,31 @@ def server(rounds: int) -> None:
         print(f"{kind:5} first frame in {first:.2f} s, {rate:.0f} fps, {share:.0%} of the engine's rate")
 
     alone(engine, "a", 400)
-    before, times = resident_peak(), alone(engine, "a", 4 * 1500)
-    early, late = (statistics.median(times[n + 1] - times[n] for n in range(at, at + 150)) for at in (10, 345))
-    print(f"past 1,024 latent frames: {late / early:.2f}x the time a block, {resident_peak() / before:.3f}x the memory")
+    before = resident_peak()
+    blocks = alone(engine, "a", 4 * 1500)[::3]
+    durations = [later - earlier for earlier, later in itertools.pairwise(blocks)]
+    slowing = statistics.median(durations[345:495]) / statistics.median(durations[10:160])
+    print(f"past 1,024 latent frames: {slowing:.2f}x the time a block, {resident_peak() / before:.3f}x the memory")
 
 
 @torch.no_grad()
 def cache() -> None:
     """One layer, on the last block of a full window at 480p. Without a cache, the whole window runs again."""
     device = default_device()
-    dtype, causal = pick_dtype(None, device), Causal(3, 21)
-    stock: Any = WanTransformer3DModel(num_attention_heads=12, ffn_dim=8960, num_layers=1).to(device)
-    for name, parameter in stock.named_parameters():
-        if not any(part in stock._keep_in_fp32_modules for part in name.split(".")):
-            parameter.data = parameter.data.to(dtype)
-    model, context = Transformer.adopt(stock), Context(torch.randn(1, 100, 4096, device=device))
-    latents, timestep = torch.randn(1, 16, 21, 60, 104, device=device, dtype=dtype), torch.zeros(1, 1, device=device)
-    keys = KvCache(causal, lambda q, k, v, site: q)  # filled without attending, which only saves time
+    dtype = pick_dtype(None, device)
+    model = Transformer.adopt(stock_transformer(MODELS["self-forcing"], 1, device, dtype))
+    context = Context(torch.randn(1, 100, 4096, device=device))
+    latents = torch.randn(1, 16, 21, 60, 104, device=device, dtype=dtype)
+    timestep = torch.zeros(1, 1, device=device)
+    keys = KvCache(Causal(3, 21), lambda q, k, v, site: q)  # filled without attending, which only saves time
     model(latents, timestep, context, keys)
-    keys._dense, keys.start = dense_attention, 18
+    keys._dense = dense_attention
+    keys.start = 18
 
     def block_causal(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, site: Any) -> torch.Tensor:
         size = q.shape[1] // 7
-        return torch.cat(
-            [dense_attention(q[:, n - size : n], k[:, :n], v[:, :n]) for n in range(size, 8 * size, size)], 1
-        )
+        ends = range(size, q.shape[1] + 1, size)
+        return torch.cat([dense_attention(q[:, end - size : end], k[:, :end], v[:, :end]) for end in ends], 1)
 
     contenders = {
         "with the cache": lambda: model(latents[:, :, 18:], timestep, context, keys, start=18),
@@ -101,7 +108,10 @@ def main() -> None:
     parser.add_argument("--cache", action="store_true", help="time the cache, in place of the server")
     parser.add_argument("--rounds", type=int, default=11)
     args = parser.parse_args()
-    return cache() if args.cache else server(args.rounds)
+    if args.cache:
+        cache()
+    else:
+        server(args.rounds)
 
 
 if __name__ == "__main__":
