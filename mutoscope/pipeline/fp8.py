@@ -57,7 +57,9 @@ class Fp8Linear(nn.Linear):
         if self.quantize_input is None:
             return F.linear(x, self.dequantize(x.dtype), bias)
         rows, row_scales = self.quantize_input(x.reshape(-1, self.in_features))
-        product = torch._scaled_mm(rows, self.weight.T, row_scales, self.weight_scale.T, bias=bias, out_dtype=x.dtype)
+        product = torch._scaled_mm(
+            rows, self.weight.T, row_scales, self.weight_scale.T, bias=bias, out_dtype=x.dtype, use_fast_accum=True
+        )
         return product.unflatten(0, x.shape[:-1])
 
 

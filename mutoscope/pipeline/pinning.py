@@ -6,6 +6,7 @@ torch's own `pin_memory` rounds each tensor up to a power of two, which would ma
 import functools
 import itertools
 import logging
+import math
 import mmap
 import weakref
 from collections.abc import Sequence
@@ -16,6 +17,8 @@ import psutil
 import torch
 from torch import Tensor
 
+from mutoscope.models.host_memory import available_bytes
+
 log = logging.getLogger(__name__)
 _ALIGNMENT = 512  # bytes
 _PORTABLE = 1  # cudaHostRegisterPortable
@@ -24,11 +27,12 @@ _SPARE = 4 * 2**30  # bytes left to the rest of the machine, since locked pages 
 
 def pinned(tensors: Sequence[Tensor], owner: object, device: torch.device) -> list[Tensor]:
     """Copies in one buffer that stays locked while `owner` lives. If the host cannot spare that, the originals."""
-    sizes = [-(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT for tensor in tensors]
+    sizes = [math.ceil(tensor.nbytes / _ALIGNMENT) * _ALIGNMENT for tensor in tensors]
     total = sum(sizes)
     if total == 0:
         return list(tensors)
-    if psutil.virtual_memory().available < total + _SPARE:
+    free = min(psutil.virtual_memory().available, available_bytes())  # without swap, and within a container's limit
+    if free < total + _SPARE:
         _warn_once("the host is short of memory")
         return list(tensors)
 

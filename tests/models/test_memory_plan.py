@@ -1,3 +1,5 @@
+import dataclasses
+
 import pytest
 import torch
 from hypothesis import given
@@ -5,6 +7,7 @@ from hypothesis import strategies as st
 
 from benchmarks.cost.counter import counting, meta
 from benchmarks.layouts import stock_transformer, stock_vae, tiny_decoder_weights
+from mutoscope.attention.seam import SparsePolicy
 from mutoscope.models import memory
 from mutoscope.models.memory import GIB, Workload, block_bytes, peak_bytes
 from mutoscope.models.memory_plan import Planner, default_workload
@@ -14,6 +17,7 @@ from mutoscope.pipeline.fp8 import quantize_linears
 from mutoscope.pipeline.fused.launch import Fused
 from mutoscope.pipeline.residency import Residency
 from mutoscope.pipeline.tiny_decoder import TinyDecoder
+from mutoscope.pipeline.transformer import Context, Transformer
 from mutoscope.pipeline.vae import Vae, prepare_decoder
 
 META = torch.device("meta")
@@ -79,6 +83,19 @@ def test_a_blocks_size_is_that_of_its_tensors(fp8, gated):
         quantize_linears(block, META)
     size = sum(tensor.nbytes for tensor in (*block.parameters(), *block.buffers()))
     assert block_bytes(spec, Workload(1, 1, 1, fp8=fp8, gated=gated)) == pytest.approx(size, rel=0.002)
+
+
+@pytest.mark.parametrize("alias", ["wan2.1-1.3b", "wan2.1-14b"])
+def test_a_fused_sparse_forward_stays_within_its_estimate(alias):
+    spec = MODELS[alias]
+    spec = dataclasses.replace(spec, dims=spec.dims._replace(layers=2))
+    work = Workload(spec.frames, *spec.size[::-1])
+    model = Transformer.adopt(stock_transformer(spec, 2, META, torch.bfloat16))
+    model.use_elementwise(Fused())
+    with counting() as count:
+        latents = meta(1, 16, *spec.latent_shape(*work[:3]))
+        model(latents, meta(1, 1), Context(meta(1, 40, 4096)), SparsePolicy(0, 2, 0.125))
+    assert 0.4 < count.peak / memory.denoising_bytes(spec, work) < 1  # the rest is for eager blocks
 
 
 def largest_convolution(count):

@@ -46,6 +46,7 @@ def test_text_image_and_chained_renders(mode):
         {"attention": "dense", "step_cache": True},
         {"attention": "dense", "input_reference": picture(0)},
         {"attention": "dense", "num_frames": 37, "size": "16x16", "guidance_scale": 1},
+        {"attention": "dense", "shots": [{"prompt": SMALL["prompt"], "num_frames": 5}] * 2, "num_frames": None},
     ]
     assert_same_as_on_the_cpu("demo", mode, requests)
 

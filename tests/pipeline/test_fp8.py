@@ -7,6 +7,7 @@ from safetensors.torch import save_file
 
 from mutoscope import Engine, VideoRequest
 from mutoscope.media.quality import psnr
+from mutoscope.pipeline.elementwise import EAGER
 from mutoscope.pipeline.fp8 import Fp8Linear, multiply_in_fp8, quantize_rows
 from tests.support.pretend_gpu import pretend_gpu
 
@@ -75,11 +76,13 @@ def test_products_that_are_wrong_fall_back_to_storage_alone(monkeypatch, caplog)
     assert "products failed their check" in caplog.text
 
 
-def test_fp8_blocks_compile_as_whole_graphs():
-    engine = Engine.load("demo", device="cpu", fp8=True)
+def test_fp8_products_compile_into_whole_graphs(tiny):
+    engine = Engine.load(tiny("t2v")[1], device="cpu", dtype="bfloat16", fp8=True)
+    multiply_in_fp8(engine._parts.experts[0], EAGER.quantize_rows)  # the layers that do not fit keep their casts
     want = engine.render(REQUEST).frames
     graphs = []
     torch.compiler.reset()
     engine._parts.experts[0].compile_blocks(backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)
-    assert np.array_equal(engine.render(REQUEST).frames, want) and 2 <= len(graphs) <= 3
+    assert np.array_equal(engine.render(REQUEST).frames, want) and len(graphs) == 2
+    assert all("_scaled_mm" in graph.code for graph in graphs)
     torch.compiler.reset()
