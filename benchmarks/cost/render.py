@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
-from mutoscope.attention._reuse import Schedule
 from torch import Tensor
 
 from benchmarks.cost.attention import sparse_seconds
@@ -15,6 +14,7 @@ from benchmarks.cost.counter import Count, counting, meta
 from benchmarks.cost.rates import H100, Gpu
 from benchmarks.cost.rates import MODELS as SHAPES
 from benchmarks.layouts import stock_transformer, stock_vae, tiny_decoder_weights
+from mutoscope.attention._reuse import Schedule
 from mutoscope.attention.seam import Site, dense_attention
 from mutoscope.extend.rollout import Rollout
 from mutoscope.models.spec import ModelSpec
