@@ -15,7 +15,7 @@ from mutoscope.errors import RequestError
 MAX_BYTES = 32 * 2**20
 MAX_PIXELS = 64_000_000
 # Not all that Pillow knows: some of its formats start other programs.
-_FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "GIF", "BMP", "TIFF")
+_FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "HEIF", "GIF", "BMP", "TIFF")
 
 
 def image_bytes(source: str | Path | bytes, field: str) -> bytes:
@@ -31,9 +31,8 @@ def image_bytes(source: str | Path | bytes, field: str) -> bytes:
             with Path(source).expanduser().open("rb") as file:
                 data = file.read(MAX_BYTES + 1)
         except (OSError, ValueError, RuntimeError) as error:
-            raise RequestError(
-                f"cannot read {str(source)[:200]!r}: {getattr(error, 'strerror', error)}", field
-            ) from None
+            reason = getattr(error, "strerror", error)
+            raise RequestError(f"cannot read {str(source)[:200]!r}: {reason}", field) from None
     if len(data) > MAX_BYTES:
         raise RequestError(f"the image is over the limit of {MAX_BYTES // 2**20} MiB", field)
     return data
@@ -53,37 +52,65 @@ def read_image(source: str | Path | bytes, field: str) -> Image.Image:
     too_large = RequestError(f"the image is over the limit of {MAX_PIXELS // 10**6} megapixels", field)
     try:
         with warnings.catch_warnings(action="ignore"):
-            image = Image.open(io.BytesIO(data), formats=_FORMATS)
+            image = _open(data)
             if image.width * image.height <= MAX_PIXELS:
                 return _to_srgb(ImageOps.exif_transpose(image))
     except Image.DecompressionBombError:
         pass
     except UnidentifiedImageError:
-        raise RequestError(f"not an image in a supported format ({', '.join(_FORMATS)})", field) from None
+        names = ", ".join(_FORMATS).replace("HEIF", "HEIC")
+        raise RequestError(f"not an image in a supported format ({names})", field) from None
     except Exception as error:  # each decoder has its own ways to fail
         raise RequestError(f"the image is damaged: {error}", field) from None
     raise too_large
 
 
+def _open(data: bytes) -> Image.Image:
+    with suppress(UnidentifiedImageError):
+        return Image.open(io.BytesIO(data), formats=[name for name in _FORMATS if name != "HEIF"])
+    import pillow_heif  # only now, so that the engine runs without it
+
+    pillow_heif.register_heif_opener()
+    return Image.open(io.BytesIO(data), formats=["HEIF"])
+
+
 def _to_srgb(image: Image.Image) -> Image.Image:
     profile = image.info.get("icc_profile")
-    if image.mode.startswith("I") or image.mode == "F":  # Pillow would clip these, not scale them
-        values = np.nan_to_num(np.asarray(image, np.float32))
-        white = 65535 if image.mode != "F" or values.max() > 255 else 255 if values.max() > 1 else 1
-        image = Image.fromarray((values * (255 / white)).round().clip(0, 255).astype(np.uint8))
-    alpha = image.convert("RGBA").getchannel("A") if image.has_transparency_data else None
-    colour = image if image.mode in ("CMYK", "L", "LAB") else image.convert("RGBA" if alpha else "RGB").convert("RGB")
+    if image.mode.startswith("I") or image.mode == "F":
+        image = _to_eight_bits(image)
+    alpha = None
+    if image.has_transparency_data:
+        alpha = image.convert("RGBA").getchannel("A")
+    colour = image
+    if image.mode not in ("CMYK", "L", "LAB"):  # a profile for one of those needs the image as it is
+        colour = image.convert("RGBA" if alpha else "RGB").convert("RGB")
     if profile:
         with suppress(ImageCms.PyCMSError, OSError):  # a broken profile is no reason to refuse the picture
             srgb = ImageCms.createProfile("sRGB")
             colour = ImageCms.profileToProfile(colour, io.BytesIO(profile), srgb, outputMode="RGB") or colour
     colour = colour.convert("RGB")
-    return Image.composite(colour, Image.new("RGB", image.size, "white"), alpha) if alpha else colour
+    if alpha:
+        return Image.composite(colour, Image.new("RGB", image.size, "white"), alpha)
+    return colour
+
+
+def _to_eight_bits(image: Image.Image) -> Image.Image:
+    """Pillow would clip deep grey images, not scale them. A float image does not say what its white is."""
+    values = np.nan_to_num(np.asarray(image, np.float32))
+    if image.mode != "F" or values.max() > 255:
+        white = 65535
+    elif values.max() > 1:
+        white = 255
+    else:
+        white = 1
+    return Image.fromarray((values * (255 / white)).round().clip(0, 255).astype(np.uint8))
 
 
 def crop_to_shape(image: Image.Image, width: int, height: int) -> Image.Image:
     """The largest centred part with that aspect ratio, so that nothing is stretched."""
     scale = min(image.width / width, image.height / height)
-    across, down = max(1, round(width * scale)), max(1, round(height * scale))
-    left, top = (image.width - across) // 2, (image.height - down) // 2
+    across = max(1, round(width * scale))
+    down = max(1, round(height * scale))
+    left = (image.width - across) // 2
+    top = (image.height - down) // 2
     return image.crop((left, top, left + across, top + down))

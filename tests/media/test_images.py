@@ -3,6 +3,7 @@ import struct
 import zlib
 
 import numpy as np
+import pillow_heif
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -27,6 +28,19 @@ def sideways():
     return saved(PICTURE.rotate(90, expand=True), "JPEG", exif=exif, quality=100, subsampling=0)
 
 
+def heic(pixels, mode="RGB", **options):
+    picture = pillow_heif.from_bytes(mode, pixels.shape[1::-1], pixels.tobytes())
+    picture.save(buffer := io.BytesIO(), quality=-1, chroma=444, **options)
+    return buffer.getvalue()
+
+
+def upright_phone():
+    """The pixels as the sensor has them, a turn in the container, and the same turn once more in EXIF."""
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    return heic(np.rot90(PIXELS), exif=exif.tobytes())
+
+
 def with_hole(mode):
     image = Image.fromarray(np.dstack([PIXELS, 255 * (PIXELS[..., 0] != 90)]).astype(np.uint8))
     return saved(image.quantize() if mode == "P" else image, "PNG")
@@ -46,6 +60,8 @@ def with_hole(mode):
         (saved(PICTURE.convert("CMYK"), "JPEG", quality=100), PIXELS),
         (saved(PICTURE, "WEBP", lossless=True), PIXELS),
         (saved(PICTURE, "PNG", icc_profile=b"broken"), PIXELS),
+        (upright_phone(), PIXELS),
+        (heic(PIXELS.astype(np.uint16) * 257, "RGB;16"), PIXELS),
     ],
     ids=[
         "exif",
@@ -59,6 +75,8 @@ def with_hole(mode):
         "cmyk",
         "webp",
         "bad profile",
+        "heic",
+        "10-bit heic",
     ],
 )
 def test_images_as_people_have_them(tmp_path, data, want):
@@ -82,10 +100,11 @@ def claiming(side):
         (claiming(9000), "64 megapixels"),
         (claiming(90000), "64 megapixels"),
         (bytes(MAX_BYTES + 1), "32 MiB"),
+        (upright_phone()[:-60], "damaged"),
         ("no/such.png", "No such file"),
         ("https://localhost/a.png", "not fetched"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_a_bad_image_is_refused_with_the_cause(source, hint):
     with pytest.raises(RequestError, match=f"last_image: .*{hint}"):
