@@ -76,12 +76,14 @@ def _blend(frame: Pixels, previous: Pixels, share_of_previous: float) -> Pixels:
 def _fitted(frames: Any, source: Source, **conversion: Any) -> Any:
     width, height = source.size
     layout = "yuv444p" if width % 2 or height % 2 else "yuv420p"  # 4:2:0 has no odd sizes
-    return (
-        frames.filter("scale", width, height, out_range=source.colour["range"], flags=ACCURATE, **conversion)
-        .filter("format", layout)
-        .filter("setparams", **source.colour)
-        .filter("setsar", str(source.aspect))
-    )
+    frames = frames.filter("scale", width, height, out_range=source.colour["range"], flags=ACCURATE, **conversion)
+    if conversion and source.colour["range"] == "pc":
+        # Straight from RGB to 8 bits of full range, chroma is rounded down, which tints greys green.
+        frames = frames.filter("format", f"{layout}16le")
+        frames = frames.filter("lutyuv", y="val*256/257", u="val", v="val")  # the way down divides by 256
+        frames = frames.filter("scale", flags=ACCURATE, sws_dither="none")
+    frames = frames.filter("format", layout).filter("setparams", **source.colour)
+    return frames.filter("setsar", str(source.aspect))
 
 
 def _tail(path: Path, source: Source, size: tuple[int, int], codec: Options) -> Any:

@@ -102,6 +102,13 @@ def test_a_range_and_matrix_that_only_the_container_gives_are_kept(tmp_path, nam
     assert np.abs(read_video(add_a_second(tmp_path / name))[0][:, 32, 16::32].astype(int) - COLOURS).max() <= 3
 
 
+def test_a_full_range_video_is_carried_on_without_a_tint(tmp_path):
+    picture = "color=s=96x64:d=0.2,format=yuv420p,geq=100:127:127,setparams=range=pc:colorspace=bt709"
+    ffmpeg("-f", "lavfi", "-i", picture, tmp_path / "a.mp4")
+    planes = np.frombuffer(ffmpeg("-i", add_a_second(tmp_path / "a.mp4"), "-f", "rawvideo", "-"), np.uint8)
+    assert np.unique(planes).tolist() == [100, 127]
+
+
 def combing(frames):
     """How far the worst frame's rows are from those between which they lie, on average."""
     rows = frames.astype(float).mean(-1)
