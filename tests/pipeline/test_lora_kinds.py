@@ -3,6 +3,7 @@
 import copy
 import json
 
+import numpy as np
 import peft
 import pytest
 import torch
@@ -16,10 +17,11 @@ from mutoscope.pipeline.lora.adapters import adapted
 from mutoscope.pipeline.lora.formats import LoraFile, match, read_lora
 from mutoscope.pipeline.lora.keys import flat_name, parse_key, wan_name
 from mutoscope.pipeline.lora.layers import find_targets
-from mutoscope.pipeline.lora.merging import merge, merge_all
+from mutoscope.pipeline.lora.merging import merge
 from mutoscope.request import Lora
 from tests.pipeline.test_lora import MODULES, OPTIONS, factors, render, write
 from tests.support.checkpoints import assert_same, stock_frames
+from tests.support.pretend_gpu import pretend_gpu
 
 CPU = torch.device("cpu")
 LAYERS = ["to_q", "to_out.0", "ffn.net.2"]
@@ -150,8 +152,7 @@ def test_modulation_tables_change_for_one_request_or_for_good(tiny, engine, mode
     video = render(engine, {"name": tmp_path / "a.safetensors", "scale": 0.5})
     assert_same(video.frames, stock_frames(pipeline, "a ball", 1, **OPTIONS))
     assert (render(engine).frames == before).all()
-    report = merge_all([model], [(Lora(name="a", scale=0.5), LoraFile(tensors, {}))])
-    assert (report[0]["modules"], report[0]["unmatched_keys"]) == (3, [])
+    assert merge(model, LoraFile(tensors, {}), 0.5) == set(tensors)
     torch.testing.assert_close(model.state_dict(), changed.state_dict())
 
 
@@ -194,6 +195,28 @@ def test_a_quantised_layer_keeps_a_merged_lora_beside_it_and_takes_more(model, t
     with adapted([model], [(Lora(name="a"), file)], CPU, torch.float32):
         torch.testing.assert_close(model.get_submodule(MODULES[0])(x), plain + 1.5 * change)
     torch.testing.assert_close(model.get_submodule(MODULES[0])(x), plain + 0.5 * change)
+
+
+def test_every_kind_at_once_on_an_offloaded_gpu(tiny, engine, tmp_path):
+    torch.manual_seed(0)
+    shapes = {
+        "blocks.0.diff_m": (1, 6, 48),
+        "head.diff_m": (1, 2, 48),
+        "blocks.0.self_attn.norm_q.diff": (48,),
+        "blocks.1.norm3.diff_b": (48,),
+        "blocks.0.self_attn.v.lokr_w1": (4, 4),
+        "blocks.0.self_attn.v.lokr_w2": (12, 12),
+        "blocks.0.self_attn.v.dora_scale": (48, 1),
+        "blocks.1.ffn.0.diff": (40, 48),
+        "blocks.1.ffn.0.dora_scale": (1, 48),
+        "patch_embedding.diff_b": (48,),
+    }
+    save_file({key: torch.randn(shape) / 2 for key, shape in shapes.items()}, path := tmp_path / "a.safetensors")
+    with pretend_gpu():
+        offloaded = Engine.load(tiny("t2v")[1], device="cuda", dtype="float32", offload="block")
+        before, during, after = (render(offloaded, *loras).frames for loras in ([], [path], []))
+    assert (before == after).all()
+    assert np.abs(during.astype(int) - render(engine, path).frames).max() <= 1 and (during != before).mean() > 0.5
 
 
 def test_a_nan_names_the_lora(engine, tmp_path):

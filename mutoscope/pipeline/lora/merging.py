@@ -1,15 +1,13 @@
 """LoRAs that belong to a model, added to its weights for good, so that they cost nothing at each step."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from mutoscope.pipeline.lora.deltas import Delta
-from mutoscope.pipeline.lora.formats import LoraFile, experts_of, match, report_use
+from mutoscope.pipeline.lora.formats import LoraFile, match
 from mutoscope.pipeline.lora.layers import Adapted, find_targets, matrix_of, small_changes
-from mutoscope.request import Lora
 
 _CPU = torch.device("cpu")
 
@@ -28,28 +26,6 @@ def merge(
     it keeps the LoRA beside it.
     """
     deltas, used = match(file, model, expert, name)
-    _merge_deltas(model, deltas, scale, device)
-    return used
-
-
-def merge_all(
-    experts: Sequence[Any], loras: Sequence[tuple[Lora, LoraFile]], device: torch.device = _CPU
-) -> list[dict[str, Any]]:
-    """As `merge`, each to the experts that it is meant for. Gives what to report of each."""
-    report = []
-    for lora, file in loras:
-        used: set[str] = set()
-        modules = 0
-        for index in experts_of(lora, len(experts)):
-            deltas, keys = match(file, experts[index], index, lora.name)
-            _merge_deltas(experts[index], deltas, lora.scale, device)
-            used |= keys
-            modules += len(deltas)
-        report.append(report_use(lora, file, used, modules))
-    return report
-
-
-def _merge_deltas(model: Any, deltas: dict[str, Delta], scale: float, device: torch.device) -> None:
     targets = find_targets(model)
     for path, delta in deltas.items():
         if not targets[path].is_matrix:
@@ -63,6 +39,7 @@ def _merge_deltas(model: Any, deltas: dict[str, Delta], scale: float, device: to
             model.set_submodule(path, Adapted(layer, [(delta, scale)], device, dtype).to(home))
         else:
             _merge_matrix(layer, delta, scale, device)
+    return used
 
 
 def _merge_matrix(layer: Any, delta: Delta, scale: float, device: torch.device) -> None:
