@@ -10,7 +10,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import httpx
 
@@ -20,16 +20,18 @@ class Deployment(NamedTuple):
     http: httpx.Client
     folder: Path  # has `log` and `data`
 
-    def workers(self) -> list[dict[str, object]]:
+    def workers(self) -> list[dict[str, Any]]:
         return [worker for worker in self.http.get("/v1/workers").json()["data"] if worker["state"] == "ready"]
 
 
 @contextmanager
 def deployed(command: str, *flags: str, workers: int = 0, **settings: object) -> Iterator[Deployment]:
     environment = os.environ | {f"MUTOSCOPE_{name.upper()}": str(value) for name, value in settings.items()}
-    with tempfile.TemporaryDirectory() as folder, (log := Path(folder, "log")).open("w") as file:
+    with tempfile.TemporaryDirectory() as folder:
+        log = Path(folder, "log")
         arguments = [sys.executable, "-m", "mutoscope", command, "--port", "0", "--data-dir", f"{folder}/data", *flags]
-        process = subprocess.Popen(arguments, stderr=file, env=environment)
+        with log.open("w") as file:
+            process = subprocess.Popen(arguments, stderr=file, env=environment)
 
         def pause() -> None:
             if process.poll() is not None:

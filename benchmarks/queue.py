@@ -27,19 +27,29 @@ def submit(server: Deployment) -> str:
 
 
 def unfinished(server: Deployment) -> bool:
-    return any(
-        server.http.get(f"/v1/videos?limit=1&status={s}").json()["data"] for s in ("queued", "in_progress", "queued")
-    )
+    """The queue is looked at twice, since a job may go back to it between two looks."""
+    statuses = ("queued", "in_progress", "queued")
+    return any(server.http.get(f"/v1/videos?limit=1&status={status}").json()["data"] for status in statuses)
+
+
+def database_of(server: Deployment, stack: dict[str, Any]) -> Database:
+    return Database(stack.get("database_url") or server.folder / "data/jobs.sqlite")
+
+
+def median_ms(seconds: list[float]) -> float:
+    return 1000 * statistics.median(seconds)
 
 
 def kills(count: int, stack: dict[str, Any]) -> None:
-    rng, killed = random.Random(0), 0
+    rng = random.Random(0)
+    killed = 0
     with deployed("serve", "--model", "demo", "--devices", "cpu,cpu,cpu", workers=3, **stack) as server:
         ids = [submit(server) for _ in range(count)]
         while unfinished(server):
-            if busy := [worker["pid"] for worker in server.workers() if worker["video_id"]]:
+            busy = [worker["pid"] for worker in server.workers() if worker["video_id"]]
+            if busy:
                 with suppress(ProcessLookupError):
-                    os.kill(int(str(rng.choice(busy))), signal.SIGKILL)
+                    os.kill(rng.choice(busy), signal.SIGKILL)
                     killed += 1
             time.sleep(rng.uniform(4, 8))
         log = (server.folder / "log").read_text()
@@ -53,7 +63,8 @@ def kills(count: int, stack: dict[str, Any]) -> None:
 
 def pick_up(stack: dict[str, Any]) -> None:
     with deployed("serve", "--model", "demo", "--devices", "cpu", workers=1, **stack) as server:
-        client, database = Client(server.url), Database(stack.get("database_url") or server.folder / "data/jobs.sqlite")
+        client = Client(server.url)
+        database = database_of(server, stack)
 
         def times(job: str) -> Any:
             client.wait(job)
@@ -66,36 +77,36 @@ def pick_up(stack: dict[str, Any]) -> None:
             waits.append(times(submit(server)).started_at - sent)
         burst = [times(job) for job in [submit(server) for _ in range(60)]]
     gaps = [after.started_at - before.completed_at for before, after in itertools.pairwise(burst)]
-    wait, gap = (1000 * statistics.median(values) for values in (waits, gaps))
-    print(f"submit to start {wait:.0f} ms, gap between jobs {gap:.0f} ms")
+    print(f"submit to start {median_ms(waits):.0f} ms, gap between jobs {median_ms(gaps):.0f} ms")
 
 
 def depth(stack: dict[str, Any]) -> None:
     """The newest job is polled, which has the most ahead of it. The queue is short, then long, then short again."""
     with deployed("api", "--model", "demo", **stack) as server:
 
-        def sample() -> list[tuple[float, float]]:
-            found = []
+        def sample() -> dict[str, float]:
+            submits = []
+            polls = []
             for _ in range(300):
-                began, job, middle = time.perf_counter(), submit(server), time.perf_counter()
+                began = time.perf_counter()
+                job = submit(server)
+                submitted = time.perf_counter()
                 server.http.get(f"/v1/videos/{job}").raise_for_status()
-                found.append((middle - began, time.perf_counter() - middle))
+                polls.append(time.perf_counter() - submitted)
+                submits.append(submitted - began)
                 server.http.post(f"/v1/videos/{job}/cancel")
-            return found
+            return {"submit": median_ms(submits), "poll": median_ms(polls)}
 
         ids = [submit(server) for _ in range(100)]
         short = sample()
         ids += [submit(server) for _ in range(9900)]
         long = sample()
-        database = Database(stack.get("database_url") or server.folder / "data/jobs.sqlite")
-        database.rows(
-            jobs.update().where(jobs.c.id.in_(ids[100:])).values(status="cancelled", completed_at=time.time())
-        )
+        extra_jobs = jobs.update().where(jobs.c.id.in_(ids[100:]))
+        database_of(server, stack).rows(extra_jobs.values(status="cancelled", completed_at=time.time()))
         later = sample()
-    for index, name in enumerate(("submit", "poll")):
-        few, many, again = (1000 * statistics.median(pair[index] for pair in pairs) for pairs in (short, long, later))
-        print(f"{name}: {few:.2f} ms with 100 queued ({again:.2f} afterwards), {many:.2f} ms with 10,000", end="")
-        print(f": {many / few:.2f}x")
+    for name in short:
+        print(f"{name}: {short[name]:.2f} ms with 100 queued ({later[name]:.2f} afterwards), ", end="")
+        print(f"{long[name]:.2f} ms with 10,000: {long[name] / short[name]:.2f}x")
 
 
 def main() -> None:
@@ -105,7 +116,8 @@ def main() -> None:
     parser.add_argument("--broker-url")
     parser.add_argument("--database-url")
     args = parser.parse_args()
-    stack = {name: url for name in ("broker_url", "database_url") if (url := getattr(args, name))}
+    urls = {"broker_url": args.broker_url, "database_url": args.database_url}
+    stack = {name: url for name, url in urls.items() if url}
     parts: dict[str, Any] = {"kills": partial(kills, args.jobs), "pick-up": pick_up, "depth": depth}
     parts[args.part](stack)
 
