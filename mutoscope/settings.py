@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from pydantic import Field, ValidationError
+from pydantic import Field, ValidationError, field_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from mutoscope.errors import RequestError
@@ -22,6 +22,7 @@ class Settings(BaseSettings, LoadOptions):
     port: int = Field(8000, ge=0, le=65535)
     data_dir: Path = Path("mutoscope-data")
     broker_url: str | None = None
+    broker_master_name: str | None = None  # for sentinel://
     database_url: str | None = None
     storage_url: str | None = None
     advertise_url: str | None = None  # where workers reach this API process
@@ -32,6 +33,9 @@ class Settings(BaseSettings, LoadOptions):
 
     lease_seconds: float = Field(60, gt=0)
     step_timeout_seconds: float = Field(1800, gt=0)
+    silence_timeout_seconds: float = Field(300, gt=0)
+    database_timeout_seconds: float = Field(30, gt=0)
+    publish_retry_seconds: float = Field(300, ge=0)
     max_attempts: int = Field(3, ge=1)
     cool_off_seconds: float = Field(60, gt=0)
     retention_seconds: float = Field(0, ge=0)  # 0 keeps videos until they are deleted
@@ -46,6 +50,14 @@ class Settings(BaseSettings, LoadOptions):
     upload_decode_seconds: float = Field(120, gt=0)
     max_stream_seconds: float = Field(3600, gt=0, le=1e6)
     stream_idle_seconds: float = Field(60, gt=0)
+
+    @field_validator("port", mode="before")
+    @classmethod
+    def _not_a_service_link(cls, port: Any) -> Any:
+        """Kubernetes sets MUTOSCOPE_PORT=tcp://... in every pod, once a service is called mutoscope."""
+        if str(port).startswith("tcp://"):
+            return cls.model_fields["port"].default
+        return port
 
     def loading(self) -> dict[str, Any]:
         """Arguments for `Engine.load`."""

@@ -10,10 +10,15 @@ class Catalogue:
     def __init__(self, workers: Workers, default: ModelSpec | None) -> None:
         self._workers = workers
         self._default = default
+        self._first_seen: dict[str, int] = {}  # the order in which the workers' models came
 
     def models(self) -> list[ModelSpec]:
-        """The operator's first, then the workers'. Where neither says anything yet, the demo."""
-        specs = {spec.name: spec for spec in (self._default, *self._workers.models()) if spec}
+        """The first is the default: the operator's, or else the first that a worker had, or else the demo."""
+        served = self._workers.models()
+        for spec in served:
+            self._first_seen.setdefault(spec.name, len(self._first_seen))
+        served.sort(key=lambda spec: self._first_seen[spec.name])
+        specs = {spec.name: spec for spec in (self._default, *served) if spec}
         return list(specs.values()) or [MODELS["demo"]]
 
     def find(self, name: str | None) -> ModelSpec:

@@ -1,11 +1,12 @@
 """A job's files, as responses."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import AsyncIterator
 from contextlib import suppress
 from pathlib import PurePath
 from typing import Literal
 
+from anyio import CapacityLimiter, to_thread
 from fastapi import HTTPException, Response
 from fastapi.responses import StreamingResponse
 
@@ -21,10 +22,15 @@ _FILES = {
     "spritesheet": "spritesheet.jpg",
     "preview": "thumbnail.webp",  # once the job is completed
 }
-_PIECE = 4 * 2**20
+# What a stalled download holds in memory. Each piece from a remote store is a request of its own.
+_LOCAL_PIECE = 2**18
+_REMOTE_PIECE = 2**20
 
 
-def content(storage: Storage, job: Job, variant: Variant, range_header: str | None, head: bool) -> Response:
+def content(
+    storage: Storage, job: Job, variant: Variant, range_header: str | None, head: bool, threads: CapacityLimiter
+) -> Response:
+    """A video's bytes are read later, on `threads`."""
     if variant == "preview" and job.status == "in_progress":
         return _preview(storage, job)
     if job.status != "completed":
@@ -57,7 +63,7 @@ def content(storage: Storage, job: Job, variant: Variant, range_header: str | No
         return Response(b"", status, headers, MEDIA_TYPES[name])
     if still:
         return Response(still[start:end], status, headers, MEDIA_TYPES[name])
-    return StreamingResponse(_pieces(storage, key, start, end), status, headers, MEDIA_TYPES[name])
+    return StreamingResponse(_pieces(storage, key, start, end, threads), status, headers, MEDIA_TYPES[name])
 
 
 def _preview(storage: Storage, job: Job) -> Response:
@@ -67,9 +73,10 @@ def _preview(storage: Storage, job: Job) -> Response:
     return Response(sketch, media_type="image/jpeg", headers={"cache-control": "no-store"})
 
 
-def _pieces(storage: Storage, key: str, start: int, end: int) -> Iterator[bytes]:
-    for at in range(start, end, _PIECE):
-        yield storage.read(key, at, min(end, at + _PIECE))
+async def _pieces(storage: Storage, key: str, start: int, end: int, threads: CapacityLimiter) -> AsyncIterator[bytes]:
+    piece = _LOCAL_PIECE if storage.local_path(key) else _REMOTE_PIECE
+    for at in range(start, end, piece):
+        yield await to_thread.run_sync(storage.read, key, at, min(end, at + piece), limiter=threads)
 
 
 def parse_range(header: str | None, size: int) -> tuple[int, int] | None:

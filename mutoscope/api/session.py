@@ -8,6 +8,7 @@ from typing import Any
 
 from fastapi import WebSocket, WebSocketDisconnect
 from fastapi.concurrency import run_in_threadpool
+from sqlalchemy.exc import SQLAlchemyError
 
 from mutoscope.api.credit import Credit
 from mutoscope.api.messages import MAX_OTHER_BYTES, Interaction, Pacing, Playback, Refusal, read
@@ -24,6 +25,7 @@ class Session:
     def __init__(self, backend: Backend, viewer: Viewer, job: Job, pacing: Pacing | None, steerable: bool) -> None:
         self.job = job
         self.worker_connected = False
+        self._last_row: Job | None = job
         self._backend = backend
         self._viewer = viewer
         self._steerable = steerable
@@ -34,6 +36,7 @@ class Session:
         self._orders: deque[dict[str, Any]] = deque()  # for the worker
         self._news_for_worker = asyncio.Event()
         self._idle_since = time.monotonic()
+        self._told_position: int | None = None
         self._sending = False
         self._viewer_stopped = False
         self._worker_finished = False
@@ -166,7 +169,6 @@ class Session:
         self._news_for_worker.set()
 
     async def _watch_job(self) -> None:
-        told_position = None
         while True:
             await asyncio.sleep(0.25)
             job = await self._read_job()
@@ -175,13 +177,17 @@ class Session:
             if has_ended and not self._worker_finished:
                 self._refuse_bad_end(job)
                 return
-            if job and job.status == "queued":
-                position = await run_in_threadpool(self._backend.jobs.position, job)
-                if position != told_position:
-                    told_position = position
-                    await self._viewer.send("session.queued", request_id=job.id, queue_position=position)
+            if job and job.status == "queued" and not self.worker_connected:
+                with suppress(SQLAlchemyError):
+                    await self._tell_position(job)
             else:
                 self._refuse_idle_viewer()
+
+    async def _tell_position(self, job: Job) -> None:
+        position = await run_in_threadpool(self._backend.jobs.position, job)
+        if position != self._told_position:
+            self._told_position = position
+            await self._viewer.send("session.queued", request_id=job.id, queue_position=position)
 
     def _refuse_idle_viewer(self) -> None:
         limit = self._backend.settings.stream_idle_seconds
@@ -193,7 +199,10 @@ class Session:
             raise Refusal("idle_timeout", f"the viewer has {what} for {limit:g} s")
 
     async def _read_job(self) -> Job | None:
-        return await run_in_threadpool(self._backend.jobs.get, self.job.id)
+        """While the database is away, the row as it last was: a stream's frames do not pass through it."""
+        with suppress(SQLAlchemyError):
+            self._last_row = await run_in_threadpool(self._backend.jobs.get, self.job.id)
+        return self._last_row
 
     def _refuse_bad_end(self, job: Job | None) -> None:
         if job and job.error:

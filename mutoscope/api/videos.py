@@ -1,22 +1,27 @@
 """The /v1/videos routes."""
 
+import functools
 import logging
-from contextlib import suppress
 from typing import Annotated, Any, Literal
 
+from anyio import CapacityLimiter, to_thread
 from fastapi import APIRouter, Header, HTTPException, Query, Request, Response
 from fastapi.concurrency import run_in_threadpool
+from sqlalchemy.exc import OperationalError
 
 from mutoscope.api.admission import Admission
 from mutoscope.api.bodies import read_fields
 from mutoscope.api.content import MEDIA_TYPES, Variant, content
 from mutoscope.api.presenter import Presenter
+from mutoscope.models.hub import first_line
 from mutoscope.objects import VideoDeleted, VideoList, VideoObject
+from mutoscope.request import IMAGES
 from mutoscope.scheduler.backend import Backend
 from mutoscope.scheduler.records import Job
 
 log = logging.getLogger(__name__)
 IdempotencyKey = Annotated[str | None, Header(min_length=1, max_length=255, pattern="^[ -~]*$")]
+_MAY_HOLD_FILES = {*IMAGES, "shots", "video"}
 
 
 def _body(schema: str) -> dict[str, Any]:
@@ -28,6 +33,9 @@ def _body(schema: str) -> dict[str, Any]:
 def video_routes(backend: Backend, admission: Admission) -> APIRouter:
     router = APIRouter(prefix="/v1/videos")
     present = Presenter(backend)
+    # Work that waits on the storage has threads of its own, so that a silent store stops no poll or plain submit.
+    storage_threads = CapacityLimiter(32)
+    upload_threads = CapacityLimiter(4)  # few, since each decodes a picture or a video
 
     def find(video_id: str, deleted_too: bool = False) -> Job:
         job = backend.jobs.get(video_id, deleted_too)
@@ -37,7 +45,8 @@ def video_routes(backend: Backend, admission: Admission) -> APIRouter:
 
     async def admit(request: Request, key: str | None, extension: bool) -> VideoObject:
         fields = await read_fields(request, backend.settings.max_body_bytes)
-        return await run_in_threadpool(lambda: present(*admission.submit(fields, key, extension)))
+        threads = upload_threads if fields.keys() & _MAY_HOLD_FILES else None
+        return await to_thread.run_sync(lambda: present(*admission.submit(fields, key, extension)), limiter=threads)
 
     @router.post("", openapi_extra=_body("VideoRequest"))
     async def create(request: Request, idempotency_key: IdempotencyKey = None) -> VideoObject:
@@ -74,10 +83,9 @@ def video_routes(backend: Backend, admission: Admission) -> APIRouter:
         return present(find(video_id))
 
     @router.delete("/{video_id}")
-    def delete(video_id: str) -> VideoDeleted:
-        backend.jobs.delete(find(video_id).id)
-        with suppress(OSError):  # the reaper tries again
-            backend.storage.remove(video_id)
+    async def delete(video_id: str) -> VideoDeleted:
+        job = await run_in_threadpool(find, video_id)
+        await to_thread.run_sync(_delete, backend, job, limiter=storage_threads)
         log.info("%s deleted", video_id)
         return VideoDeleted(id=video_id)
 
@@ -85,8 +93,27 @@ def video_routes(backend: Backend, admission: Admission) -> APIRouter:
 
     @router.head("/{video_id}/content", include_in_schema=False)
     @router.get("/{video_id}/content", response_class=Response, responses={200: file, 206: file})
-    def download(video_id: str, request: Request, variant: Variant = "video") -> Response:
+    async def download(video_id: str, request: Request, variant: Variant = "video") -> Response:
+        job = await run_in_threadpool(find, video_id)
         range_header = request.headers.get("range")
-        return content(backend.storage, find(video_id), variant, range_header, head=request.method == "HEAD")
+        head = request.method == "HEAD"
+        respond = functools.partial(content, backend.storage, job, variant, range_header, head, storage_threads)
+        return await to_thread.run_sync(respond, limiter=storage_threads)
 
     return router
+
+
+def _delete(backend: Backend, job: Job) -> None:
+    try:
+        backend.jobs.delete(job.id)
+    except OperationalError as error:
+        if "disk" not in str(error.orig) or not job.completed_at:
+            raise
+        backend.storage.remove(job.id)  # SQLite needs room even to record that there is more
+        backend.jobs.delete(job.id)
+    try:
+        backend.storage.remove(job.id)
+    except OSError as error:
+        log.error("%s is deleted, but its files remain: %s", job.id, first_line(error))
+        message = f"{job.id} is no longer served, but the storage still has its files; the server keeps trying"
+        raise HTTPException(503, message, {"x-should-retry": "false"}) from None

@@ -73,6 +73,7 @@ def _run(flags: dict[str, Any], http: bool, workers: bool) -> None:
 
             listener = listen(settings)
         backend = Backend(settings)
+        backend.storage.check()
         start_reaper(backend)
         if http:
             stack.enter_context(serving(backend, spec, listener, local_workers=workers))

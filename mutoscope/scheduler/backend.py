@@ -17,7 +17,7 @@ class Backend:
         except OSError as error:
             raise RequestError(f"cannot use {folder} as the data folder: {error.strerror}") from None
         self.settings = settings
-        self.database = Database(settings.database_url or folder / "jobs.sqlite")
+        self.database = Database(settings.database_url or folder / "jobs.sqlite", settings.database_timeout_seconds)
         self.database.migrate()
         self.jobs = Jobs(self.database, settings.lease_seconds, settings.max_attempts)
         self.workers = Workers(self.database, settings.lease_seconds)

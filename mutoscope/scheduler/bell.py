@@ -4,8 +4,10 @@ import hashlib
 import logging
 import queue
 import re
+import ssl
 import threading
 from typing import Any
+from urllib.parse import urlsplit
 
 from celery import Celery
 from celery.worker.consumer import Consumer
@@ -66,15 +68,31 @@ def _broker_options(settings: Settings) -> dict[str, Any]:
             "worker_enable_remote_control": False,
         }
     if url.startswith(_REDIS_SCHEMES):
-        return {
-            "broker_url": url,
-            "broker_transport_options": {"socket_connect_timeout": 5, "socket_keepalive": True},
-            "worker_disable_prefetch": True,
-            "worker_enable_remote_control": True,  # without it, a failed ack leaves a worker alive and deaf
-        }
-    if url.startswith(_AMQP_SCHEMES):
-        return {"broker_url": url, "worker_enable_remote_control": False}
-    raise RequestError("the broker URL must start with redis:// or amqp://")
+        return _redis_options(url, settings.broker_master_name)
+    if not url.startswith(_AMQP_SCHEMES):
+        raise RequestError("the broker URL must start with redis:// or amqp://")
+    options: dict[str, Any] = {"broker_url": url, "worker_enable_remote_control": False}
+    if url.startswith("amqps://"):  # kombu's default accepts any certificate
+        host = None if ";" in url else urlsplit(url).hostname  # for a list of brokers, kombu fills it in
+        options["broker_use_ssl"] = {"cert_reqs": ssl.CERT_REQUIRED, "server_hostname": host}
+    return options
+
+
+def _redis_options(url: str, master_name: str | None) -> dict[str, Any]:
+    transport: dict[str, Any] = {"socket_connect_timeout": 5, "socket_timeout": 10, "socket_keepalive": True}
+    if url.startswith("sentinel://"):
+        if not master_name:
+            raise RequestError("a sentinel:// broker needs MUTOSCOPE_BROKER_MASTER_NAME")
+        transport["master_name"] = master_name
+    options = {
+        "broker_url": url,
+        "broker_transport_options": transport,
+        "worker_disable_prefetch": True,
+        "worker_enable_remote_control": True,  # without it, a failed ack leaves a worker alive and deaf
+    }
+    if url.startswith("rediss://"):  # kombu's default accepts any certificate. Options in the URL replace these
+        options["broker_use_ssl"] = {"ssl_cert_reqs": ssl.CERT_REQUIRED, "ssl_check_hostname": True}
+    return options
 
 
 class Bell:
@@ -99,7 +117,7 @@ class Bell:
                 self._failing = False
             except Exception as error:
                 if not self._failing:
-                    log.warning("The broker cannot be reached (%s). Jobs are safe, and start when it is back.", error)
+                    log.warning("The broker cannot be reached (%s). Workers find jobs without it, more slowly.", error)
                 self._failing = True
 
     def _publish(self, target: Queue) -> None:

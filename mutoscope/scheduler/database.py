@@ -12,13 +12,6 @@ from sqlalchemy.ext.compiler import compiles
 from mutoscope.errors import RequestError
 
 metadata = sa.MetaData()
-# Without these, a host that vanishes blocks a caller for a quarter of an hour.
-_POSTGRESQL_TIMEOUTS = {
-    "connect_timeout": 10,
-    "tcp_user_timeout": 30_000,
-    "keepalives_idle": 10,
-    "keepalives_interval": 5,
-}
 
 jobs = sa.Table(
     "jobs",
@@ -92,8 +85,9 @@ def _postgresql_now(*_: Any, **__: Any) -> str:
 class Database:
     """Each statement commits by itself, so no lock is held while Python runs."""
 
-    def __init__(self, url: str | Path) -> None:
-        self.engine = _connect(url)
+    def __init__(self, url: str | Path, timeout: float = 30) -> None:
+        """`timeout` is the longest that a statement waits, for a lock or for an answer."""
+        self.engine = _connect(url, timeout)
         self.is_sqlite = self.engine.dialect.name == "sqlite"
 
     def rows(self, statement: sa.Executable, parameters: dict[str, Any] | None = None) -> list[Any]:
@@ -125,18 +119,28 @@ class Database:
             raise RequestError(f"cannot open the job database {self.engine.url}: {error.orig}") from None
 
 
-def _connect(url: str | Path) -> sa.Engine:
+def _connect(url: str | Path, timeout: float) -> sa.Engine:
     try:
         parsed = sa.URL.create("sqlite", database=str(url)) if isinstance(url, Path) else sa.make_url(url)
         if parsed.get_backend_name() == "sqlite":
-            return sa.create_engine(parsed, isolation_level="AUTOCOMMIT", connect_args={"timeout": 30})
+            return sa.create_engine(parsed, isolation_level="AUTOCOMMIT", connect_args={"timeout": timeout})
         if parsed.get_backend_name() in ("postgres", "postgresql"):
-            parsed = parsed.set(drivername="postgresql+psycopg")
-            return sa.create_engine(
-                parsed, isolation_level="AUTOCOMMIT", pool_pre_ping=True, connect_args=_POSTGRESQL_TIMEOUTS
-            )
+            return _postgresql_engine(parsed, timeout)
     except ImportError:
         raise RequestError("PostgreSQL needs the `postgres` extra: pip install '.[postgres]'") from None
     except (sa.exc.ArgumentError, ValueError):
         pass
     raise RequestError("the database URL must start with sqlite:/// or postgresql://")
+
+
+def _postgresql_engine(url: sa.URL, timeout: float) -> sa.Engine:
+    from mutoscope.scheduler import postgresql
+
+    url = url.set(drivername="postgresql+psycopg")
+    engine = sa.create_engine(url, isolation_level="AUTOCOMMIT", pool_pre_ping=True, pool_timeout=timeout)
+
+    @sa.event.listens_for(engine, "do_connect")
+    def connect(_dialect: Any, _record: Any, args: Any, parameters: dict[str, Any]) -> Any:
+        return postgresql.connect(timeout, *args, **parameters)
+
+    return engine

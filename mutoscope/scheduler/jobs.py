@@ -100,6 +100,14 @@ class Jobs:
         query = jobs.select().where(jobs.c.status == "completed", jobs.c.model == model, jobs.c.stream.is_(None))
         return self._all(query.order_by(jobs.c.completed_at.desc()).limit(20))
 
+    def running(self, model: str) -> list[Job]:
+        return self._all(jobs.select().where(_RUNNING, jobs.c.model == model))
+
+    def next_up(self, model: str, limit: int) -> list[Job]:
+        """Queued jobs, in the order of their claims."""
+        query = jobs.select().where(_QUEUED, jobs.c.model == model)
+        return self._all(query.order_by(jobs.c.rank, jobs.c.seq).limit(limit))
+
     def waiting(self, model: str) -> bool:
         return self._exists(_QUEUED & (jobs.c.model == model))
 

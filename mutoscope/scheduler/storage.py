@@ -3,11 +3,14 @@
 Layout, version 1: `v1/JOB/TOKEN/NAME` for what an attempt wrote, and `v1/JOB/NAME` for what belongs to the job.
 """
 
+import logging
 import os
+import secrets
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
@@ -15,6 +18,10 @@ from fsspec.implementations.local import LocalFileSystem
 from mutoscope.errors import RequestError
 from mutoscope.media.files import atomic, make_folder
 from mutoscope.scheduler.records import Job
+
+log = logging.getLogger(__name__)
+# s3fs tries each call again by itself. With botocore's tries inside each of those, a silent store held one for minutes.
+_S3_CLIENT = {"connect_timeout": 5, "read_timeout": 15, "retries": {"total_max_attempts": 1}}
 
 
 def attempt_key(job: Job, name: str = "") -> str:
@@ -24,11 +31,13 @@ def attempt_key(job: Job, name: str = "") -> str:
 
 class Storage:
     def __init__(self, url: str) -> None:
+        options: dict[str, Any] = {"use_listings_cache": False}
         if url.startswith("s3"):
+            options["config_kwargs"] = _S3_CLIENT
             # Some S3-compatible stores answer a range with the whole object's checksum, which botocore rejects.
             os.environ.setdefault("AWS_RESPONSE_CHECKSUM_VALIDATION", "when_required")
         try:
-            self._fs, root = fsspec.url_to_fs(url, use_listings_cache=False)
+            self._fs, root = fsspec.url_to_fs(url, **options)
         except (ImportError, ValueError) as error:
             raise RequestError(f"cannot use the storage URL: {error}. S3 needs the `s3` extra") from None
         self._root = f"{root.rstrip('/')}/v1"
@@ -81,6 +90,32 @@ class Storage:
     def remove(self, key: str) -> None:
         with suppress(FileNotFoundError), _as_os_errors():
             self._fs.rm(self._path(key), recursive=True)
+            # S3 answers a refused delete with 200, and s3fs does not read on.
+            if self.local_path(key) is None and self._fs.find(self._path(key)):
+                raise PermissionError(f"the storage did not delete {key}")
+
+    def check(self) -> None:
+        """Try each right that a remote store can withhold. Only a place that does not exist is refused."""
+        if isinstance(self._fs, LocalFileSystem):
+            return
+        folder = f"checks/{secrets.token_hex(6)}"
+        try:
+            self.put(f"{folder}/file", b"check")
+        except FileNotFoundError as error:
+            raise RequestError(f"cannot use the storage at {self._root}: {error}") from None
+        except OSError as error:
+            log.error("The storage cannot be written (s3:PutObject): %s", error)
+            return
+        trials = {
+            "read (s3:GetObject)": lambda: self.read(f"{folder}/file"),
+            "listed (s3:ListBucket)": lambda: self.find(f"{folder}/missing"),
+            "deleted from (s3:DeleteObject)": lambda: self.remove(folder),
+        }
+        for right, trial in trials.items():
+            try:
+                trial()
+            except OSError as error:
+                log.error("The storage cannot be %s: %s", right, error)
 
     def _path(self, key: str) -> str:
         return f"{self._root}/{key}"

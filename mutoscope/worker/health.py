@@ -14,7 +14,8 @@ from mutoscope.scheduler.storage import Storage
 log = logging.getLogger(__name__)
 # Failures in a row.
 _SUSPECT = 3
-_HOPELESS = 10
+_HOPELESS = 10  # after which a worker rests even if it passes its check
+_CAUSED_BY_JOBS = ("out_of_memory", "not_finite")  # too large a size, or too strong a LoRA
 
 
 class Health:
@@ -36,10 +37,10 @@ class Health:
             return False
         return True
 
-    def should_rest(self, alone: bool) -> bool:
+    def should_rest(self, alone: bool, code: str) -> bool:
         """After a failure. With no other worker, a few jobs get to fail first, and so tell their owners why."""
         self.failures += 1
-        if self.failures >= _HOPELESS:
+        if self.failures >= _HOPELESS and code not in _CAUSED_BY_JOBS:
             return True
         if alone and self.failures < _SUSPECT:
             return False

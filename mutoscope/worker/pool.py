@@ -15,6 +15,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import IO, Any, NamedTuple, Self, cast
 
+import psutil
+
 from mutoscope.worker.devices import device_environment
 
 Message = dict[str, Any]
@@ -76,15 +78,22 @@ class Slot:
             pipe.flush()
 
     def kill(self) -> None:
-        """An Exit follows."""
-        if self.process:
-            self.process.kill()
+        """With the programs that it started, since a frozen ffmpeg would never notice. An Exit follows."""
+        if self.process is None or self.process.returncode is not None:
+            return
+        children = []
+        with suppress(psutil.Error):
+            children = psutil.Process(self.process.pid).children(recursive=True)
+        self.process.kill()
+        for child in children:
+            with suppress(psutil.Error):
+                child.kill()
 
     def stop(self) -> None:
         """Nothing more is heard from the process, not even an Exit."""
         if self.process is None:
             return
-        self.process.kill()
+        self.kill()
         self.process.wait()
         with suppress(BrokenPipeError):
             cast(IO[bytes], self.process.stdin).close()

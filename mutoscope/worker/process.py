@@ -41,6 +41,8 @@ class Worker:
         self._scratch = scratch
         self._state: WorkerState = "loading"
         self._job: Job | None = None
+        self._lost_at: float | None = None  # when its job turned out to be cancelled, or another's
+        self._saw_jobs_wait = False
         self._claiming = threading.Lock()
         # One thread makes every torch call. A second would start a second OpenMP team, and both would slow down.
         self._torch_thread = ThreadPoolExecutor(1)
@@ -52,6 +54,7 @@ class Worker:
         backend.workers.add(self._id, os.getpid(), device, spec)
         self._parent.last_words = self._leave
         every(settings.beat_seconds, self.heartbeat)
+        every(settings.beat_seconds, self.tell_supervisor)
 
         self._torch_thread.submit(self._load, spec, device).result()
         if spec.causal:  # a warm-up, for the first viewer's first frame
@@ -63,13 +66,32 @@ class Worker:
         self.heartbeat()
         log.info("%s is ready on %s", spec.name, device)
         backend.bell.ring(spec.name)
+        every(settings.beat_seconds, self.look_for_jobs)
         consumer.start()
 
     def heartbeat(self) -> None:
         self._backend.workers.beat(self._id, self._state)
         job = self._job
-        if job:
-            self._backend.jobs.renew(job)
+        if job and not self._backend.jobs.renew(job):
+            with self._claiming:
+                if job is self._job and self._lost_at is None:
+                    self._lost_at = time.monotonic()
+
+    def tell_supervisor(self) -> None:
+        """It watches a job's steps in the database, which no longer shows them once the job is not this worker's."""
+        lost_at = self._lost_at
+        limit = self._backend.settings.step_timeout_seconds
+        self._parent.answer(hung=lost_at is not None and time.monotonic() - lost_at > limit)
+
+    def look_for_jobs(self) -> None:
+        """A broker's connection can go silent without closing. The first look leaves time for a wake-up."""
+        is_idle = self._state == "ready" and self._job is None
+        jobs_wait = is_idle and self._backend.jobs.waiting(self._engine.model)
+        overdue = jobs_wait and self._saw_jobs_wait
+        self._saw_jobs_wait = jobs_wait and not overdue
+        if overdue:
+            log.warning("Jobs wait, and no wake-up has come from the broker. Taking them without one.")
+            self._torch_thread.submit(self._work_off_queue).result()
 
     def _load(self, spec: ModelSpec, device: str) -> None:
         from mutoscope.engine import Engine
@@ -102,7 +124,9 @@ class Worker:
             try:
                 self._attempt(job)
             finally:
-                self._job = None  # if its end could not be written, the lease runs out and it is tried again
+                with self._claiming:
+                    self._job = None  # if its end could not be written, the lease runs out and it is tried again
+                    self._lost_at = None
             if self._state == "failing":
                 self._rest()
 
@@ -128,7 +152,7 @@ class Worker:
             log.error("%s: %s", job.id, message)
             os._exit(1)  # the supervisor requeues the job and starts afresh
         alone = self._is_alone(job.model)
-        if code not in _NOT_THE_WORKERS_FAULT and self._health.should_rest(alone):
+        if code not in _NOT_THE_WORKERS_FAULT and self._health.should_rest(alone, code):
             self._state = "failing"
             self.heartbeat()
             if not alone:
@@ -149,6 +173,7 @@ class Worker:
         time.sleep(seconds)
         while not self._health.works():
             time.sleep(seconds)
+        self._health.failures = 0
         self._state = "ready"
         log.info("This worker passes its check, and takes jobs again.")
 

@@ -17,6 +17,7 @@ from mutoscope.worker.process import CANNOT_START
 
 log = logging.getLogger(__name__)
 _SCRATCH_KEPT_SECONDS = 600
+_HUNG = "hung on one step"
 
 
 class SupervisedWorker:
@@ -30,14 +31,18 @@ class SupervisedWorker:
         self._slot = slot
         self._scratch = backend.settings.data_dir.absolute() / "scratch"
         self._ready = False
-        self._hung = False
+        self._killed_because: str | None = None
+        self._silent_checks = 0
         self._failed_starts = 0
         self._start_at = 0.0
         self._departed: list[tuple[str, str | None]] = []  # ids and causes that the database has yet to hear
 
     def handle(self, event: Answer | Exit) -> None:
+        self._silent_checks = 0
         if isinstance(event, Exit):
             self._exited(event)
+        elif event.message.get("hung"):
+            self.kill(_HUNG)
         elif event.message.get("ready"):
             self._ready = True
             self.has_loaded = True
@@ -58,13 +63,22 @@ class SupervisedWorker:
             return
         self.id = worker_id
         self._ready = False
-        self._hung = False
+        self._killed_because = None
         settings = self._backend.settings.model_dump(mode="json", exclude={"api_key"})
         self._slot.send({"id": worker_id, "device": self._slot.device, "scratch": scratch, "settings": settings})
 
-    def kill_as_hung(self) -> None:
-        self._hung = True
+    def kill(self, cause: str) -> None:
+        self._killed_because = cause
         self._slot.kill()
+
+    def kill_if_frozen(self) -> None:
+        """Once a beat. Checks are counted, not seconds, so that a pause of this process kills nobody."""
+        if self.id is None:
+            return
+        settings = self._backend.settings
+        self._silent_checks += 1
+        if self._silent_checks * settings.beat_seconds > settings.silence_timeout_seconds:
+            self.kill("froze")
 
     def stop(self, cause: str | None = None) -> None:
         """With a `cause`, the worker is to blame, and its job loses an attempt."""
@@ -86,7 +100,7 @@ class SupervisedWorker:
             self._departed.pop(0)
 
     def _exited(self, event: Exit) -> None:
-        cause = "hung on one step" if self._hung else f"died ({event.describe()})"
+        cause = self._killed_because or f"died ({event.describe()})"
         self.stop(None if event.status == -signal.SIGTERM else cause)
         if not self._ready:
             self._failed_starts += 1
@@ -126,11 +140,15 @@ class Supervisor:
     def _step(self) -> None:
         for worker in self._workers.values():
             worker.start_if_due()
+        # All that have come, since a slow database lets them pile up.
         event = self._pool.next_event(timeout=0.1)
-        if event:
+        while event:
             self._handle(event)
+            event = self._pool.next_event(timeout=0)
         self._require_one_worker()
-        if isinstance(event, Exit) or time.monotonic() >= self._next_check:
+        if time.monotonic() >= self._next_check:
+            for worker in self._workers.values():
+                worker.kill_if_frozen()
             with _tolerating_failure():
                 self._check_jobs()
             self._next_check = time.monotonic() + self._backend.settings.beat_seconds
@@ -138,7 +156,10 @@ class Supervisor:
     def _handle(self, event: Answer | Exit) -> None:
         worker = self._workers[event.slot]
         worker.handle(event)
-        if isinstance(event, Exit) and worker.given_up:
+        if not isinstance(event, Exit):
+            return
+        self._next_check = 0.0  # which gives its job back
+        if worker.given_up:
             self._require_one_worker()
             seconds = self._backend.settings.cool_off_seconds
             log.error("Trying again in %g s: %s", seconds, worker.given_up)
@@ -154,7 +175,7 @@ class Supervisor:
         stalled = self._backend.jobs.stalled(self._backend.settings.step_timeout_seconds)
         for worker in self._workers.values():
             if worker.id in stalled:
-                worker.kill_as_hung()
+                worker.kill(_HUNG)
 
     def _sweep_scratch(self) -> None:
         """Remove what workers left when their supervisor was killed with them."""

@@ -34,7 +34,7 @@ def free_port():
 
 class Service:
     def __init__(self, command, port, url, ready=None, **options):
-        self._command, self._port, self._ready, self._options, self.url = command, port, ready, options, url
+        self._command, self.port, self._ready, self._options, self.url = command, port, ready, options, url
 
     def start(self):
         self.process = subprocess.Popen(
@@ -45,7 +45,7 @@ class Service:
 
     def _up(self):
         assert self.process.poll() is None, f"{self._command} has exited"
-        with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", self._port), 1):
+        with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", self.port), 1):
             return self._ready is None or subprocess.run(self._ready, capture_output=True).returncode == 0
 
     def stop(self, *_):

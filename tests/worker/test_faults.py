@@ -1,6 +1,7 @@
 """Each fault happens to real processes. An accepted job ends exactly once, completed or with a reason."""
 
 import contextlib
+import io
 import os
 import shutil
 import signal
@@ -11,8 +12,9 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
+from PIL import Image
 
-from tests.support.server import FAULTS, SLOW, Server, eventually
+from tests.support.server import FAULTS, QUICK, SLOW, Server, eventually
 
 CHAIN = {"prompt": "slow chain", "num_frames": 97, "num_inference_steps": 6, "size": "32x32", "seed": 1}
 
@@ -86,6 +88,39 @@ def test_a_hung_step_is_killed_and_tried_again(pair):
     assert "hung on one step" in pair.log and ends(pair, job) == 1
 
 
+def test_a_hung_worker_is_killed_with_its_frozen_ffmpeg_even_once_its_job_is_cancelled(pair):
+    job = pair.submit(prompt="fault: hang and cancel")
+    eventually((pair.folder / "fault: hang and cancel").exists)
+    worker = psutil.Process(next(worker["pid"] for worker in pair.workers() if worker["video_id"] == job))
+    pair.http.post(f"/v1/videos/{job}/cancel")
+    (ffmpeg,) = worker.children()
+    ffmpeg.suspend()
+    eventually(lambda: is_gone(worker) and is_gone(ffmpeg), 30)
+    assert pair.video(job)["status"] == "cancelled"
+
+
+def is_gone(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.status() == psutil.STATUS_ZOMBIE
+    return True
+
+
+def test_a_frozen_worker_is_replaced(tmp_path):
+    with Server(tmp_path, "--devices", "cpu", command="worker", silence_timeout_seconds=3, lease_seconds=1) as server:
+        supervisor = psutil.Process(server.process.pid)
+        (frozen,) = eventually(supervisor.children)
+        frozen.suspend()
+        eventually(lambda: "froze; starting another" in server.log, 30)
+        assert is_gone(frozen) and eventually(supervisor.children)
+
+
+def test_a_run_of_oversized_jobs_benches_no_worker(server):
+    for job in [server.submit(prompt="fault: out of memory") for _ in range(10)]:
+        assert server.finished(job, "failed")["error"]["code"] == "out_of_memory"
+    assert [worker["state"] for worker in server.workers()] == ["ready"]
+    server.finished(server.submit())
+
+
 def test_a_wiped_broker_loses_nothing(pair):
     jobs = [pair.submit(prompt="slow") for _ in range(6)]
     shutil.rmtree(pair.folder / "data/broker", ignore_errors=True)
@@ -123,13 +158,30 @@ def test_killing_everything_loses_nothing(pair):
     assert all(len(pair.frames(job)) == 5 for job in jobs)
 
 
-def test_a_full_disk_fails_jobs_with_the_reason_until_there_is_room(tmp_path):
-    (disk := tmp_path / "disk").mkdir()
-    # In a mount namespace of the server's own, so that nothing outlives it.
-    script = f'mount -t tmpfs -o size=200k tmpfs "{disk}" && exec "$@"'
+def small_disk(folder, size):
+    """A command's prefix. The mount is in a namespace of the server's own, so that nothing outlives it."""
+    folder.mkdir()
+    script = f'mount -t tmpfs -o size={size} tmpfs "{folder}" && exec "$@"'
     wrapper = ["unshare", "--map-root-user", "--mount", "sh", "-c", script, "sh"]
     if not shutil.which("unshare") or subprocess.run([*wrapper, "true"], capture_output=True).returncode:
         pytest.skip("this user may not mount a small disk")
+    return wrapper
+
+
+def test_delete_frees_a_disk_that_is_too_full_for_the_database(tmp_path):
+    Image.effect_noise((512, 512), 100).save(image := io.BytesIO(), "PNG")
+    with Server(tmp_path, command="api", wrapper=small_disk(tmp_path / "data", "2m")) as api:
+        job = api.http.post("/v1/videos", data=QUICK, files={"input_reference": image.getvalue()}).json()["id"]
+        api.http.post(f"/v1/videos/{job}/cancel")
+        with pytest.raises(OSError, match="No space"):
+            Path(f"/proc/{api.process.pid}/root{tmp_path}/data/filler").write_bytes(bytes(2**22))
+        assert api.http.post("/v1/videos", json=QUICK).status_code == 503
+        assert api.http.delete(f"/v1/videos/{job}").status_code == 200
+        api.submit()
+
+
+def test_a_full_disk_fails_jobs_with_the_reason_until_there_is_room(tmp_path):
+    wrapper = small_disk(disk := tmp_path / "disk", "200k")
     with Server(tmp_path, "--devices", "cpu", wrapper=wrapper, storage_url=disk, cool_off_seconds=0.3) as server:
         frames = server.frames(early := server.submit())
         filler = Path(f"/proc/{server.process.pid}/root{disk}/filler")

@@ -5,8 +5,11 @@ import io
 import json
 import os
 import signal
+import socket
+import time
 from types import SimpleNamespace
 
+import psutil
 import pytest
 import redis
 import sqlalchemy as sa
@@ -17,10 +20,13 @@ from PIL import Image
 from mutoscope.scheduler.database import Database, metadata
 from mutoscope.worker.devices import device_environment
 from tests.support import services
+from tests.support.files import mutoscope
 from tests.support.server import FAULTS, QUICK, SLOW, Server, eventually
 from tests.support.viewer import Viewer
 from training.judge import judge
 from training.scenes import Scene
+
+PACED = {"streaming_pacing": {"max_lead_ms": 500}}
 
 
 @pytest.fixture(scope="module")
@@ -44,7 +50,18 @@ def fleet(tmp_path_factory):
             for name, devices in (("demo", "cpu,cpu"), ("demo-causal", "cpu"))
         ]
         api = stack.enter_context(Server(folder / "api", command="api", api_key="key", **shared))
-        yield SimpleNamespace(api=api.ready(3), workers=workers, broker=broker, database=database, bucket=folder / "s3")
+        parts = {"broker": broker, "database": database, "storage": storage, "bucket": folder / "s3"}
+        yield SimpleNamespace(api=api.ready(3), workers=workers, **parts)
+
+
+@contextlib.contextmanager
+def silent(service):
+    """Its connections stay open, and nothing comes over them."""
+    service.process.send_signal(signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        service.process.send_signal(signal.SIGCONT)
 
 
 def test_a_job_goes_all_the_way_through(fleet):
@@ -91,6 +108,70 @@ def test_a_stopped_and_wiped_broker_loses_nothing(fleet):
         } == {"application/json"}
         client.flushall()
     assert all(fleet.api.finished(job) for job in jobs)
+
+
+def test_a_silent_broker_stops_no_job_and_is_logged(fleet):
+    with silent(fleet.broker):
+        fleet.api.finished(fleet.api.submit())
+    assert "no wake-up has come" in fleet.workers[0].log
+
+
+def test_downloads_from_a_silent_store_hold_up_no_submit_or_poll(fleet):
+    api = fleet.api
+    api.finished(done := api.submit())
+    download = f"GET /v1/videos/{done}/content HTTP/1.1\r\nhost: a\r\nauthorization: Bearer key\r\n\r\n"
+    with contextlib.ExitStack() as stack:
+        with silent(fleet.storage):
+            address = ("127.0.0.1", api.http.base_url.port)
+            connections = [stack.enter_context(socket.create_connection(address, 60)) for _ in range(50)]
+            for connection in connections:
+                connection.sendall(download.encode())
+            time.sleep(1)
+            job = api.http.post("/v1/videos", json=QUICK, timeout=8).json()["id"]
+            assert api.http.get(f"/v1/videos/{job}", timeout=8).status_code == 200
+        assert {connection.recv(12) for connection in connections} == {b"HTTP/1.1 200"}
+    api.finished(job)
+
+
+def test_a_wrong_bucket_is_refused_at_the_start(fleet, tmp_path):
+    run = mutoscope(
+        "api", "--port", 0, "--storage-url", "s3://typo/a", cwd=tmp_path, env=os.environ | fleet.storage.env
+    )
+    assert run.returncode == 2 and "cannot use the storage at typo/a" in run.stderr
+
+
+def test_a_statement_gives_up_on_a_lock_or_a_silent_server_and_is_never_prepared(fleet):
+    database, holder = Database(fleet.database.url, timeout=1), Database(fleet.database.url)
+    database.rows(sa.text("CREATE TABLE notes (n integer)"))
+    try:
+        with holder.engine.connect() as connection:
+            connection.exec_driver_sql("BEGIN; LOCK TABLE notes")
+            with pytest.raises(sa.exc.OperationalError, match="did not answer in 1 s"):
+                database.rows(sa.text("INSERT INTO notes VALUES (1)"))
+            connection.exec_driver_sql("COMMIT")
+        assert all(database.rows(sa.text("SELECT * FROM notes")) == [] for _ in range(10))
+        assert database.rows(sa.text("SELECT * FROM pg_prepared_statements")) == [], "which PgBouncer would lose"
+        with database.engine.connect() as connection:
+            backend = psutil.Process(connection.exec_driver_sql("SELECT pg_backend_pid()").scalar())
+            backend.suspend()
+            try:
+                with pytest.raises(sa.exc.OperationalError, match="did not answer"):
+                    connection.exec_driver_sql("SELECT 1")
+            finally:
+                backend.resume()
+    finally:
+        holder.rows(sa.text("DROP TABLE notes"))
+
+
+def test_a_stream_outlives_a_database_restart(fleet):
+    with Viewer(fleet.api, {"prompt": "a", "model": "demo-causal", "num_frames": 60, **PACED}) as viewer:
+        viewer.until("video.chunk_metadata")
+        fleet.database.stop()
+        time.sleep(0.6)
+        fleet.database.start()
+        viewer.send("session.playback", position_seconds=100)
+        viewer.until("session.done")
+    assert len(viewer.frames()) == 60
 
 
 def test_jobs_outlive_the_api_and_a_database_restart(fleet):

@@ -26,8 +26,10 @@ if {"mutoscope.worker.process", "mutoscope.batch.process"} & set(sys.orig_argv):
             raise RuntimeError("CUDA error: an illegal memory access was encountered")
         if prompt == "fault: die":
             os.kill(os.getpid(), signal.SIGKILL)
-        if prompt == "fault: hang" and not os.path.exists("hung"):
-            open("hung", "w").close()
+        if prompt == "fault: out of memory":
+            raise RuntimeError("CUDA out of memory")
+        if prompt.startswith("fault: hang") and not os.path.exists(prompt):
+            open(prompt, "w").close()
             time.sleep(3600)
         if prompt.startswith("slow"):
             time.sleep(0.1)

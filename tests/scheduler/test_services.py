@@ -1,0 +1,90 @@
+"""Brokers and stores as operators set them up. Every server here is the test's own, on loopback."""
+
+import contextlib
+import socket
+import ssl
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+
+import fsspec
+import pytest
+import redis
+from fsspec.implementations.memory import MemoryFileSystem
+
+from mutoscope import RequestError
+from mutoscope.scheduler.bell import Bell, celery_app
+from mutoscope.scheduler.storage import Storage
+from mutoscope.settings import Settings, load_settings
+from tests.support import services
+from tests.support.server import eventually
+
+
+@pytest.mark.parametrize("scheme", ["rediss", "amqps"])
+def test_a_brokers_certificate_is_checked(tmp_path, monkeypatch, scheme):
+    certificate, key = tmp_path / "certificate.pem", tmp_path / "key.pem"
+    request = "req -x509 -nodes -newkey ec -pkeyopt ec_paramgen_curve:P-256 -subj /CN=a -addext"
+    command = [services.program("openssl"), *request.split(), "subjectAltName=DNS:localhost"]
+    subprocess.run([*command, "-out", certificate, "-keyout", key], check=True, capture_output=True)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(certificate, key)
+
+    def says_anything(listener):
+        with contextlib.suppress(OSError), listener, context.wrap_socket(listener.accept()[0], True) as connection:
+            return bool(connection.recv(1))
+        return False
+
+    def trusts(host):
+        listener = socket.create_server(("127.0.0.1", 0))
+        listener.settimeout(20)
+        app = celery_app(Settings(broker_url=f"{scheme}://{host}:{listener.getsockname()[1]}"))
+        with ThreadPoolExecutor(1) as pool:
+            heard = pool.submit(says_anything, listener)
+            with contextlib.suppress(Exception):  # this is no broker, so it always fails
+                app.connection_for_write().ensure_connection(max_retries=0)
+            return heard.result()
+
+    assert not trusts("localhost")
+    monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
+    assert trusts("localhost") and not trusts("127.0.0.1")
+
+
+def test_a_sentinel_leads_to_its_master(tmp_path):
+    port = services.free_port()
+    url = f"sentinel://127.0.0.1:{port}"
+    with pytest.raises(RequestError, match="MUTOSCOPE_BROKER_MASTER_NAME"):
+        celery_app(Settings(broker_url=url))
+    with services.redis() as master, redis.Redis.from_url(master.url) as client:
+        config = f"bind 127.0.0.1\nport {port}\nsentinel monitor main 127.0.0.1 {master.port} 1\n"
+        (tmp_path / "sentinel.conf").write_text(config)
+        command = [services.program("redis-server", "valkey-server"), tmp_path / "sentinel.conf", "--sentinel"]
+        with services.Service(command, port, url, cwd=tmp_path):
+            Bell(celery_app(Settings(broker_url=url, broker_master_name="main"))).ring("demo")
+            eventually(lambda: client.keys("mutoscope-demo-*"), 20)
+
+
+def test_kubernetes_service_link_is_no_port(monkeypatch):
+    monkeypatch.setenv("MUTOSCOPE_PORT", "tcp://127.0.0.1:80")
+    assert (load_settings().port, load_settings(port=9).port) == (8000, 9)
+
+
+class KeepsEverything(MemoryFileSystem):
+    """As s3fs is without the right to delete: it raises nothing."""
+
+    protocol = "keeps"
+
+    @classmethod
+    def _strip_protocol(cls, path):
+        return super()._strip_protocol(path.removeprefix("keeps://"))
+
+    def rm(self, *_, **__):
+        pass
+
+
+def test_a_store_that_does_not_delete_is_found_out(caplog):
+    fsspec.register_implementation("keeps", KeepsEverything, clobber=True)
+    storage = Storage("keeps://bucket")
+    storage.check()
+    assert "s3:DeleteObject" in caplog.text and "s3:GetObject" not in caplog.text
+    storage.put("job/video.mp4", b"a")
+    with pytest.raises(PermissionError, match="did not delete job"):
+        storage.remove("job")
