@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Container
 from contextlib import suppress
 from decimal import Decimal
 from pathlib import Path
@@ -29,8 +30,8 @@ class Cells(NamedTuple):
     problems: list[RequestError]
 
 
-def interpret(row: Row, folder: Path) -> Cells:
-    """Paths are relative to `folder`."""
+def interpret(row: Row, folder: Path, extras: Container[str] = ()) -> Cells:
+    """Paths are relative to `folder`. The columns in `extras` are taken for no field, whatever they are called."""
     found = Cells({}, {}, [])
     if row.problem:
         found.problems.append(RequestError(row.problem))
@@ -40,7 +41,7 @@ def interpret(row: Row, folder: Path) -> Cells:
         if value in (None, "", []):
             continue
         field = field_for(column)
-        if field is None:
+        if field is None or (field not in PROMPT_NAMES and column.strip() in extras):
             found.extra[column.strip()] = value
         elif field in columns:
             found.problems.append(RequestError(f"is given twice, as {columns[field]!r} and {column!r}", field))
@@ -78,6 +79,8 @@ def _value(field: str, value: Any, folder: Path) -> Any:
         return number(value, whole=kind == "integer")
     if field == "lora":
         return _items(value, _LORA_SEPARATOR)
+    if field == "shots":
+        return [_shot(number, item, folder) for number, item in enumerate(_items(value, r"\|"), 1)]
     if kind == "list":
         return [_stripped(item) for item in _items(value, r"\|")]
     if kind == "text" and type(value) in (int, float):
@@ -89,6 +92,18 @@ def _value(field: str, value: Any, folder: Path) -> Any:
     if kind == "choice":
         return value.lower()
     return value
+
+
+def _shot(number: int, item: Any, folder: Path) -> Any:
+    """It is read as a row is. Its other keys stay, `cut` among them, so that a misspelt one is refused."""
+    if not isinstance(item, dict):
+        return _stripped(item)
+    if "shots" in map(field_for, item):
+        raise RequestError(f"shot {number} has shots of its own")
+    fields, extra, problems = interpret(Row("", list(item.items())), folder)
+    if problems:
+        raise RequestError(f"shot {number}: {problems[0]}")
+    return fields | {name.lower(): value for name, value in extra.items()}
 
 
 def beside(name: str, folder: Path) -> Path:

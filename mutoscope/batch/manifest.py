@@ -5,9 +5,11 @@ video takes its name, and holds its SHA-256, so a file counts as finished, or as
 """
 
 import hashlib
+import itertools
 import json
 import os
 from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -53,6 +55,16 @@ class Manifest:
             if isinstance(record.get("output"), str):
                 records.append(record)
         return records
+
+    def extra_columns(self) -> set[str]:
+        """A column that has been an extra stays one, so that a new field never changes a finished batch."""
+        return {column for record in self._records() for column in record.get("extra") or ()}
+
+    def predates_storyboards(self) -> bool:
+        return any("shots" not in record for record in self._records())
+
+    def _records(self) -> Iterator[Record]:
+        return itertools.chain.from_iterable(self._history.values())
 
     def latest(self, output: str) -> Record | None:
         records = self._history.get(output)
@@ -131,7 +143,10 @@ def _begins_as_ours(line: bytes) -> bool:
 
 def _without_image_data(settings: dict[str, Any]) -> dict[str, Any]:
     inline = [field for field in IMAGES if str(settings.get(field)).startswith("data:")]
-    return settings | dict.fromkeys(inline, "data:")
+    settings = settings | dict.fromkeys(inline, "data:")
+    if settings.get("shots"):
+        settings["shots"] = [_without_image_data(shot) for shot in settings["shots"]]
+    return settings
 
 
 def _line(record: Record) -> bytes:

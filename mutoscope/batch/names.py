@@ -1,14 +1,20 @@
 """File names that are legal on Windows, macOS and Linux."""
 
 import hashlib
+import os
 import re
 import string
+import sys
+import tempfile
 import unicodedata
+from pathlib import Path, PurePath
 from typing import Any
 
 from mutoscope.errors import RequestError
 
-_ILLEGAL = r'[<>:"/\\|?*\x00-\x1f\x7f\ud800-\udfff]'
+_CONTROLS = r"\x00-\x1f\x7f-\x9f\u2028\u2029"
+_DIRECTIONS = r"\u061c\u200e\u200f\u202a-\u202e\u2066-\u2069"  # which make a name show as another
+_ILLEGAL = rf'[<>:"/\\|?*{_CONTROLS}{_DIRECTIONS}\ud800-\udfff]'
 _RESERVED = re.compile(r"(con|prn|aux|nul|com[0-9¹²³]|lpt[0-9¹²³]) *(\.|$)", re.I)
 _MAX_BYTES = 255
 
@@ -38,7 +44,31 @@ def folded(name: str) -> str:
 
 def safe(value: Any) -> Any:
     """A value can never add a folder to a name."""
-    return value if isinstance(value, int | float) else re.sub(_ILLEGAL, "_", str(value))
+    if isinstance(value, int | float):
+        return value
+    return re.sub(_ILLEGAL, "_", _as_text(value))
+
+
+def _as_text(value: Any) -> str:
+    if isinstance(value, list):
+        return "+".join(map(_as_text, value)) or "none"
+    if not isinstance(value, dict):
+        return str(value)
+    if "name" in value:  # a LoRA
+        return PurePath(str(value["name"])).name.removesuffix(".safetensors")
+    if "prompt" in value:  # a shot
+        return str(value["prompt"])
+    return _as_text(list(value.values()))
+
+
+def tells_case_apart(folder: Path) -> bool:
+    """Whether `A` and `a` can be two files there. The folder need not exist yet."""
+    existing = next(path for path in (folder, *folder.absolute().parents) if os.path.isdir(path))
+    try:
+        with tempfile.NamedTemporaryFile(dir=existing, prefix=".case") as file:
+            return not (existing / Path(file.name).name.upper()).exists()
+    except OSError:
+        return sys.platform == "linux"
 
 
 class Template:

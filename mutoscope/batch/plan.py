@@ -2,8 +2,10 @@
 
 import json
 import logging
+import re
+import unicodedata
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,14 +15,16 @@ from pydantic import ValidationError
 from mutoscope.batch.cells import Cells, interpret
 from mutoscope.batch.names import Template, folded, safe, short_digest, slug
 from mutoscope.batch.resolving import Resolver
-from mutoscope.batch.rows import Row
+from mutoscope.batch.rows import PROMPT_NAMES, Row, field_for
 from mutoscope.errors import ModelError, RequestError
 from mutoscope.models.spec import ModelSpec
 from mutoscope.request import IMAGES, VideoRequest, nearest_field, problems
 
 log = logging.getLogger(__name__)
+_IMAGE_NAME = re.compile(r"\.(png|jpe?g|webp|avif|hei[cf]|bmp|tiff?)$", re.I)
 # A row that sets one of a group overrides a flag for any of it.
 _RIVALS = ({"size", "width", "height"}, {"seconds", "num_frames"})
+_GIVEN_BY_SHOTS = {"prompts", "seconds", "num_frames", *IMAGES}
 
 
 class Item(NamedTuple):
@@ -45,6 +49,8 @@ class Planner:
     lora_dir: Path | None = None
     remote: bool = False  # LoRAs are then the server's
     engine: str = ""  # the loading options that change a video
+    case_sensitive: bool = False  # whether names that differ only in case may stand side by side
+    extras: Container[str] = ()  # columns that were no fields when the output folder was begun
 
     def __post_init__(self) -> None:
         self._resolver = Resolver(self.find_spec, self.folder, self.lora_dir, self.remote, self.engine)
@@ -57,7 +63,7 @@ class Planner:
         faults: list[str] = []
         extras: dict[str, Any] = {}
         for number, row in enumerate(rows, 1):
-            cells = interpret(row, self.folder)
+            cells = interpret(row, self.folder, self.extras)
             extras |= cells.extra
             try:
                 if not row.problem:
@@ -68,10 +74,31 @@ class Planner:
             except (RequestError, ModelError) as error:
                 cells.problems.append(RequestError(str(error)))
             faults += [f"{row.where}: {problem}" for problem in cells.problems]
-        _warn_of_extras(column for column in extras if column not in self.template.fields)
+        for column, value in extras.items():
+            if column not in self.template.fields:
+                _warn_of_extra(column, value)
         _refuse(faults)
-        _refuse(_clashes(items))
+        _refuse(_clashes(items, self._on_disk))
+        self._warn_of_case(items)
         return items
+
+    def _on_disk(self, name: str) -> str:
+        """The same for two names that the disk takes for one."""
+        return unicodedata.normalize("NFC", name) if self.case_sensitive else folded(name)
+
+    def _warn_of_case(self, items: list[Item]) -> None:
+        if "index" not in self.template.fields:
+            return
+        prompts: dict[str, Item] = {}
+        for item in items:
+            first = prompts.setdefault(folded(item.settings["prompt"]), item)
+            if first.settings["prompt"] != item.settings["prompt"]:
+                if self.case_sensitive:
+                    outcome = "Their videos' names may clash when copied to Windows or macOS"
+                else:
+                    outcome = "This disk cannot tell such names apart, so {index} counts on from one to the other"
+                log.warning("The prompts of %s and %s differ only in case. %s.", first.where, item.where, outcome)
+                return
 
     def _items(self, where: str, number: int, cells: Cells) -> list[Item]:
         request = self._request(cells.fields)
@@ -84,9 +111,9 @@ class Planner:
             first_seed = int(short_digest(json.dumps([request.prompt, request.prompts, repeat])), 16) >> 1
 
         items = []
-        prompt_key = folded(safe(request.prompt))
+        prompt_key = self._on_disk(safe(request.prompt))
         for sample in range(self.samples):
-            seed = (first_seed + sample) % 2**63
+            seed = (first_seed + sample) % 2**64
             settings = shared | {"prompt": request.prompt, "prompts": request.prompts, "seed": seed}
             naming = {
                 "slug": slug(request.prompt),
@@ -106,25 +133,33 @@ class Planner:
         for group in _RIVALS:
             if group & fields.keys():
                 overridden |= group
+        if "shots" in fields:
+            overridden |= _GIVEN_BY_SHOTS
         defaults = {name: value for name, value in self.defaults.items() if name not in overridden}
         return VideoRequest.model_validate(defaults | fields)
 
 
 def _identity(request: VideoRequest, fields: dict[str, Any]) -> str:
     """A row is known by what it says and not by where it stands, so that rows can be inserted and reordered."""
-    own = request.model_dump(mode="json", include=fields.keys() | {"prompt", "prompts"})
-    for field in own.keys() & IMAGES:
-        own[field] = Path(own[field]).name[-200:]
+    names = {field: Path(str(source)).name[-200:] for field, source in request._images().items()}
+    own = request._with_images(names).model_dump(mode="json", include=fields.keys() | {"prompt", "prompts"})
     return json.dumps(own, sort_keys=True)
 
 
-def _warn_of_extras(columns: Iterable[str]) -> None:
-    for column in columns:
-        meant = nearest_field(column.replace(" ", "_"), 0.72)
-        if meant:
-            log.warning(
-                "The column %r is no request field, and only goes into the manifest. Did you mean %r?", column, meant
-            )
+def _warn_of_extra(column: str, value: Any) -> None:
+    field = field_for(column)
+    meant = nearest_field(column.replace(" ", "_"))
+    if meant == "shots" and not isinstance(value, list):  # a shot list's own column, "Shot"
+        meant = None
+    if field and field not in PROMPT_NAMES:
+        advice = f"That is as when this folder was begun; in another, it sets {field!r}."
+    elif meant:
+        advice = f"Did you mean {meant!r}?"
+    elif _IMAGE_NAME.search(str(value)):
+        advice = "To use its images, call it 'image' or 'last_image'."
+    else:
+        return
+    log.warning("The column %r is no request field, and only goes into the manifest. %s", column, advice)
 
 
 def _refuse(faults: list[str]) -> None:
@@ -133,12 +168,12 @@ def _refuse(faults: list[str]) -> None:
         raise RequestError("\n  ".join([f"{count}, so nothing was rendered:", *faults]))
 
 
-def _clashes(items: list[Item]) -> list[str]:
-    folders = {folded(item.output[:at]) for item in items for at, mark in enumerate(item.output) if mark == "/"}
+def _clashes(items: list[Item], on_disk: Callable[[str], str]) -> list[str]:
+    folders = {on_disk(item.output[:at]) for item in items for at, mark in enumerate(item.output) if mark == "/"}
     owners: dict[str, Item] = {}
     found = []
     for item in items:
-        name = folded(item.output)
+        name = on_disk(item.output)
         first = owners.setdefault(name, item)
         clash = f"{item.where}: name: {item.output!r} clashes with"
         if first is not item:

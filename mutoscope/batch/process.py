@@ -5,10 +5,12 @@ It answers with `loading`, `stage` and `fraction` on the way, and at last with `
 
 import gc
 import time
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from mutoscope.errors import explain
 from mutoscope.events import Event, Progress
+from mutoscope.extend.folder import ClipFolder
 from mutoscope.logs import start_logging
 from mutoscope.rendering import render_to_file
 from mutoscope.request import ResolvedRequest
@@ -35,6 +37,7 @@ class BatchProcess:
         try:
             request = ResolvedRequest.model_validate(order["settings"])
             report = render_to_file(engine, request, order["path"], on_event=self._report_progress)
+            ClipFolder.beside(Path(order["path"])).clear()  # a storyboard's would stay, and are large
             self._parent.answer(report=report)
         except Exception as error:
             self._parent.answer(error=explain(error))

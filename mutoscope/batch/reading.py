@@ -4,6 +4,7 @@ import json
 import re
 from contextlib import suppress
 
+from mutoscope.batch.lines import read_lines
 from mutoscope.batch.rows import Row, field_for
 from mutoscope.batch.tables import read_delimited
 from mutoscope.batch.text import decode
@@ -21,19 +22,20 @@ _YAML_COLLECTION = re.compile(r"\s*(-(\s|$)|\[\s*$|\[.*\]\s*$|[\[{\s]*\{.*:)")
 _YAML_TEXT_ITEM = re.compile(r"""- +(["'].*["']\s*$|(?!.*(: | #))\w)""")
 
 
-def read_rows(data: bytes, suffix: str = "") -> list[Row]:
+def read_rows(data: bytes, suffix: str = "", shots_are_rows: bool = False) -> list[Row]:
+    """A file that is one object with `shots` is one storyboard, unless `shots_are_rows`."""
     if len(data) > MAX_BYTES:
         raise RequestError(f"it is over the limit of {MAX_BYTES // 2**20} MiB")
     if data.startswith(b"\xd0\xcf\x11\xe0"):
         raise RequestError("this is an old .xls workbook, or one with a password; save it as plain xlsx or CSV")
     is_zip = data.startswith(b"PK\x03\x04")
-    rows = read_workbook(data) if is_zip else _read_text(decode(data), suffix.lower())
+    rows = read_workbook(data) if is_zip else _read_text(decode(data), suffix.lower(), shots_are_rows)
     if not rows:
         raise RequestError("it has no prompts")
     return rows
 
 
-def _read_text(text: str, suffix: str) -> list[Row]:
+def _read_text(text: str, suffix: str, shots_are_rows: bool) -> list[Row]:
     if text.lstrip().startswith(("{\\rtf", "%PDF")):
         raise RequestError("this is a formatted document; save it as plain text")
     # As pasted from a chat. Lines are blanked, not dropped, so that their numbers hold.
@@ -43,15 +45,15 @@ def _read_text(text: str, suffix: str) -> list[Row]:
     uncommented = re.sub(r"^[ \t]*(//|#).*", "", text, flags=re.M)
     if _is_json(uncommented, suffix):
         try:
-            return read_json(uncommented)
+            return read_json(uncommented, shots_are_rows)
         except RequestError:
             if suffix not in _YAML_SUFFIXES:  # whose flow style starts the same way
                 raise
-    rows = read_yaml(text) if _is_yaml(text, suffix) else None
+    rows = read_yaml(text, shots_are_rows) if _is_yaml(text, suffix) else None
     if rows is None:
         rows = read_delimited(text, expected=suffix in (".csv", ".tsv", ".tab"))
     if rows is None:
-        rows = [Row(f"line {n}", [("prompt", line)]) for n, line in enumerate(text.split("\n"), 1) if line.strip()]
+        rows = read_lines(text)
     return rows
 
 

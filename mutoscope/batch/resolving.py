@@ -14,6 +14,7 @@ from mutoscope.media.images import image_bytes
 from mutoscope.models.lora_folder import find_lora, lora_at
 from mutoscope.models.resolve import resolve
 from mutoscope.models.spec import ModelSpec
+from mutoscope.options import LoadOptions
 from mutoscope.request import VideoRequest
 
 _PER_VIDEO = {"prompt", "prompts", "seed"}  # resolving leaves these as they are, and the planner digests them
@@ -39,6 +40,21 @@ _ALWAYS_DIGESTED = {
     "step_cache",
     "width",
 }
+
+
+def loading_facts(options: LoadOptions) -> str:
+    """The loading options that change a video. Each adds nothing while it is unset, so that old digests hold."""
+    facts = [options.dtype or ""]
+    if options.fp8:
+        facts.append("fp8")
+    if options.dense_backend == "sage":
+        facts.append("sage")
+    if options.decode_dtype != "float32":
+        facts.append(f"decode={options.decode_dtype}")
+    if options.tiny_use in ("streams", "all"):
+        decoder = options.tiny_decoder.name if options.tiny_decoder else ""
+        facts.append(f"tiny={options.tiny_use}:{decoder}")
+    return " ".join(facts + options.file_stamps())
 
 
 class Resolved(NamedTuple):
@@ -79,12 +95,12 @@ class Resolver:
 
     def _resolve(self, request: VideoRequest) -> Resolved:
         spec = self._find_spec(request.model)
-        settings = resolve(spec, request.model_copy(update={"model": None})).model_dump(mode="json")
+        resolved = resolve(spec, request.model_copy(update={"model": None}))
+        settings = resolved.model_dump(mode="json")
+        images = {field: self._image_digest(source) for field, source in request._images().items()}
         asked_for = request.model_dump(exclude_defaults=True).keys()
         digested = (_ALWAYS_DIGESTED | asked_for) - _NOT_DIGESTED
-        facts = {name: settings[name] for name in digested if settings[name] is not None}
-        for field, source in request._images().items():
-            facts[field] = self._image_digest(source)
+        facts = resolved._with_images(images).model_dump(mode="json", include=digested, exclude_none=True)
         if request.lora and not self._remote:
             paths = [self._find_lora(lora.name) for lora in request.lora]
             pairs = list(zip(settings["lora"], paths, strict=True))

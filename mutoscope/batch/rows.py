@@ -3,6 +3,7 @@
 import functools
 import re
 import unicodedata
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from mutoscope.request import FIELDS
@@ -22,16 +23,22 @@ def _squeezed(name: str) -> str:
     return re.sub(r"[\s_\-\ufeff\u200b]|[:*]+\s*$", "", plain)
 
 
-# A field's other aliases, such as `duration`, are left out: a data set's column of that name describes its own
-# clip, and batches that have finished took it for an extra.
+# A field's other aliases, such as `duration`, are left out: a data set's column of that name describes its own clip.
 _COLUMNS = {_squeezed(facts.flag): field for field, facts in FIELDS.items() if facts.flag}
 _COLUMNS |= {_squeezed(name): name for name in (*FIELDS, *PROMPT_NAMES)}
+_COLUMNS[_squeezed("image_path")] = "input_reference"  # FastVideo's
 
 
 @functools.lru_cache(4096)
 def field_for(column: str) -> str | None:
     """The request field, or the other name for the prompt, that a column stands for."""
     return _COLUMNS.get(_squeezed(column))
+
+
+def could_be_header(names: Sequence[object]) -> bool:
+    """The word Shots alone is more often a title."""
+    fields = {field_for(name) for name in names if isinstance(name, str)} - {None}
+    return any(map(holds_prompts, names)) or ("shots" in fields and len(fields) > 1)
 
 
 def holds_prompts(column: object) -> bool:

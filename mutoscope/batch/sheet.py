@@ -54,5 +54,6 @@ def _figure(item: Item, record: Record | None, preload: bool) -> str:
     if record:
         facts += record.get("warnings", [])[:3]
     notes = "".join(f"<small>{escape(fact)}</small>" for fact in facts)
-    prompts = escape(" → ".join([settings["prompt"], *settings["prompts"]]))
+    shots = [shot["prompt"] for shot in settings["shots"] or ()]
+    prompts = escape(" → ".join(shots or [settings["prompt"], *settings["prompts"]]))
     return f"<figure>{picture}<figcaption>{prompts}{notes}</figcaption></figure>"

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from mutoscope.batch.rows import PROMPT_NAMES, Row, field_for, holds_prompts
+from mutoscope.batch.rows import PROMPT_NAMES, Row, could_be_header, field_for, holds_prompts
 from mutoscope.errors import RequestError
 
 log = logging.getLogger(__name__)
@@ -60,7 +60,7 @@ def _find_header(lines: list[str], delimiters: str, expected: bool) -> tuple[int
         below = [later for _, later in candidates[order + 1 :]]
         for delimiter in delimiters:
             cells = [cell for cell in _split(line, delimiter) if cell]
-            if not any(map(holds_prompts, cells)):
+            if not could_be_header(cells) and not _heads_storyboards(cells, below):
                 continue
             known = {field_for(cell) for cell in cells} - {None}
             score = (len(known), len(cells) > 1)
@@ -72,6 +72,12 @@ def _find_header(lines: list[str], delimiters: str, expected: bool) -> tuple[int
                 best_score = score
                 found = (index, delimiter)
     return found
+
+
+def _heads_storyboards(cells: list[str], below: list[str]) -> bool:
+    """Whether it is `shots`, over JSON lists."""
+    is_shots = any(field_for(cell) == "shots" for cell in cells)
+    return is_shots and bool(below) and re.search(r'\[\s*[{"]', below[0]) is not None
 
 
 def _heads(line: str, below: list[str], delimiter: str, known: int, expected: bool) -> bool:

@@ -1,6 +1,7 @@
 """JSON, JSON Lines and YAML."""
 
 import json
+import logging
 import re
 from collections.abc import Iterator
 from typing import Any, cast
@@ -10,6 +11,7 @@ import yaml
 from mutoscope.batch.rows import Row, field_for, holds_prompts
 from mutoscope.errors import RequestError
 
+log = logging.getLogger(__name__)
 _GAP = re.compile(r"[\s,]*")  # between values
 _LINES_OF_ARRAYS = re.compile(r"\s*\[[^\n]*\][ \t]*\n\s*\[")
 _ENDS_A_LINE_OF_OBJECTS = re.compile(r"[^\n]*+\s*+(?:(?<=\n)\{|\Z)")
@@ -36,12 +38,14 @@ class _Pairs(dict[str, Any]):
 _JSON = json.JSONDecoder(object_pairs_hook=_Pairs.of, strict=False)
 
 
-def read_json(text: str) -> list[Row]:
+def read_json(text: str, shots_are_rows: bool) -> list[Row]:
     """An array, one object, or values one after another. A bad line of JSON Lines is one bad row."""
     is_array = text.lstrip().startswith("[") and not _LINES_OF_ARRAYS.match(text)
     items = list(_json_values(text, is_array))
-    whole = len(items) == 1 and not is_array
-    return [row for line, item in items for row in _rows(f"line {line}", item, whole)]
+    if len(items) == 1 and not is_array:
+        line, item = items[0]
+        return _file_rows(f"line {line}", item, shots_are_rows)
+    return [row for line, item in items for row in _rows(f"line {line}", item)]
 
 
 def _json_values(text: str, is_array: bool) -> Iterator[tuple[int, Any]]:
@@ -76,7 +80,7 @@ def _line_end(text: str, at: int) -> int:
     return len(text) if end < 0 else end
 
 
-def read_yaml(text: str) -> list[Row] | None:
+def read_yaml(text: str, shots_are_rows: bool) -> list[Row] | None:
     """None if it is only a run of text. Values stay text, so that `no` and `1:30` are what they seem."""
     try:
         documents = list(yaml.compose_all(text, _yaml_loader(text)))
@@ -85,10 +89,11 @@ def read_yaml(text: str) -> list[Row] | None:
         values = _YamlValues()
         rows = []
         for document in documents:
-            is_list = isinstance(document, yaml.SequenceNode)
-            nodes = document.value if is_list else [document]
-            for node in nodes:
-                rows += _rows(f"line {node.start_mark.line + 1}", values.of(node), whole=not is_list)
+            if isinstance(document, yaml.SequenceNode):
+                for node in document.value:
+                    rows += _rows(_line_of(node), values.of(node))
+            else:
+                rows += _file_rows(_line_of(document), values.of(document), shots_are_rows)
         return rows
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
@@ -97,6 +102,10 @@ def read_yaml(text: str) -> list[Row] | None:
         raise RequestError(f"{where}not valid YAML: {reason}. {_HINT}") from None
     except RecursionError:
         raise RequestError("the YAML is nested too deeply, or refers to itself") from None
+
+
+def _line_of(node: Any) -> str:
+    return f"line {node.start_mark.line + 1}"
 
 
 def _yaml_loader(text: str) -> Any:
@@ -135,8 +144,23 @@ class _YamlValues:
         return mapping
 
 
-def _rows(where: str, item: Any, whole: bool = False) -> list[Row]:
-    """`whole` says that the item is all of the file, and so may only wrap the rows."""
+def _file_rows(where: str, item: Any, shots_are_rows: bool) -> list[Row]:
+    """Of an item that is all of the file, and so may only wrap the rows."""
+    if not isinstance(item, _Pairs):
+        return _rows(where, item)
+    key = _key_of_rows(item)
+    if key is None:
+        return _rows(where, item)
+    if field_for(key) != "shots":
+        return _unwrapped(item, key)
+    if shots_are_rows:
+        log.warning("Each of the shots is a video, as when this folder was begun. For a storyboard, use another.")
+        return _unwrapped(item, key)
+    own = [(name, value) for name, value in item.items() if name != "defaults"]
+    return [_with_defaults(Row(where, own), _defaults(item))]
+
+
+def _rows(where: str, item: Any) -> list[Row]:
     if item is None or item == {} or (isinstance(item, str) and not item.strip()):
         return []
     if isinstance(item, RequestError):
@@ -145,9 +169,6 @@ def _rows(where: str, item: Any, whole: bool = False) -> list[Row]:
         return [Row(where, [("prompts", item)])]
     if not isinstance(item, _Pairs):
         return [Row(where, [("prompt", item)])]
-    key = _key_of_rows(item) if whole else None
-    if key:
-        return _unwrapped(item, key)
     problem = f"{item.twice}: is given twice" if item.twice else None
     return [Row(where, list(item.items()), problem)]
 
@@ -155,7 +176,7 @@ def _rows(where: str, item: Any, whole: bool = False) -> list[Row]:
 def _key_of_rows(mapping: _Pairs) -> str | None:
     """`prompts` with plain texts is no such key: it is one chained video."""
     lists = {key: items for key, items in mapping.items() if isinstance(items, list) and field_for(key) != "lora"}
-    keys = [key for key, items in lists.items() if any(map(_has_prompts, items))]
+    keys = [key for key, items in lists.items() if any(map(_is_row, items))]
     if not keys and not _has_prompts(mapping):
         keys = list(lists)
     if len(keys) > 1:
@@ -167,11 +188,19 @@ def _has_prompts(item: Any) -> bool:
     return isinstance(item, dict) and any(map(holds_prompts, item))
 
 
+def _is_row(item: Any) -> bool:
+    return _has_prompts(item) or (isinstance(item, dict) and "shots" in map(field_for, item))
+
+
+def _defaults(mapping: _Pairs) -> list[tuple[str, Any]]:
+    defaults = mapping.get("defaults")
+    return list(defaults.items()) if isinstance(defaults, dict) else []
+
+
 def _unwrapped(mapping: _Pairs, key: str) -> list[Row]:
     """Fields beside the list, or under `defaults`, apply to each row."""
     shared = [(name, value) for name, value in mapping.items() if name != key and field_for(name)]
-    if isinstance(mapping.get("defaults"), dict):
-        shared += mapping["defaults"].items()
+    shared += _defaults(mapping)
     rows = []
     for number, item in enumerate(mapping[key], 1):
         where = f"item {number} of {key!r}"

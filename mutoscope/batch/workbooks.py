@@ -7,11 +7,12 @@ import zipfile
 from collections.abc import Iterator
 from typing import Any
 
-from mutoscope.batch.rows import Row, field_for, holds_prompts
+from mutoscope.batch.rows import Row, could_be_header, field_for
 from mutoscope.batch.tables import HEADER_WITHIN, NO_HEADER, PROMPT_HEADER, Line, is_blank, table_rows
 from mutoscope.errors import RequestError
 
 _MAX_UNZIPPED = 512 * 2**20
+_MAX_COLUMNS = 256  # formatting alone can stretch every row to 16,384
 
 
 def read_workbook(data: bytes) -> list[Row]:
@@ -31,7 +32,7 @@ def read_workbook(data: bytes) -> list[Row]:
 
 def _header_score(cells: list[Any]) -> int:
     """Names of fields count most. Other names settle a tie, as between a title and the header."""
-    if not any(map(holds_prompts, cells)):
+    if not could_be_header(cells):
         return 0
     names = [str(cell) for cell in cells if not is_blank(cell)]
     fields = [name for name in names if field_for(name)]
@@ -69,21 +70,35 @@ def _sheets(data: bytes) -> dict[str, list[Line]]:
 
 
 def _lines(sheet: Any, formulas: Any) -> Iterator[Line]:
+    has_empty_cells = False
+    for number, cells in _rows(sheet):
+        has_empty_cells |= None in cells
+        line = [_with_plain_newlines(cell) for cell in cells]
+        while line and line[-1] is None:
+            line.pop()
+        if not all(map(is_blank, line)):
+            yield f"row {number}", line
+    if has_empty_cells:
+        _refuse_unsaved_formulas(sheet, formulas)
+
+
+def _rows(sheet: Any) -> Iterator[tuple[int, tuple[Any, ...]]]:
     sheet.reset_dimensions()  # some writers state them wrongly
-    formulas.reset_dimensions()
-    rows = [list(cells) for cells in sheet.iter_rows(values_only=True)]
-    if any(None in cells for cells in rows):
-        _refuse_unsaved_formulas(rows, formulas)
-    for number, cells in enumerate(rows, 1):
-        if not all(map(is_blank, cells)):
-            yield f"row {number}", [_with_plain_newlines(cell) for cell in cells]
+    for number, cells in enumerate(sheet.iter_rows(values_only=True), 1):
+        beyond = cells[_MAX_COLUMNS:]
+        if beyond.count(None) < len(beyond):
+            raise RequestError(f"row {number} of {sheet.title!r} has values beyond the limit of {_MAX_COLUMNS} columns")
+        yield number, cells[:_MAX_COLUMNS]
 
 
-def _refuse_unsaved_formulas(rows: list[list[Any]], formulas: Any) -> None:
-    for values, sources in zip(rows, formulas.iter_rows(), strict=False):
-        for value, source in zip(values, sources, strict=False):
-            if value is None and source.data_type == "f" and '""' not in str(source.value):
-                problem = f"cell {source.coordinate} is a formula with no saved result"
+def _refuse_unsaved_formulas(sheet: Any, formulas: Any) -> None:
+    from openpyxl.utils import get_column_letter
+
+    for (number, values), (_, sources) in zip(_rows(sheet), _rows(formulas), strict=False):
+        for column, (value, source) in enumerate(zip(values, sources, strict=False), 1):
+            # Only a formula reads differently in the two. One that can give "" has no result when it does.
+            if value is None and source is not None and '""' not in str(source):
+                problem = f"cell {get_column_letter(column)}{number} is a formula with no saved result"
                 raise RequestError(f"{problem}; open the file and save it")
 
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from mutoscope.cli.flags import DEVICES, ENGINE, REQUEST, with_flags
+from mutoscope.cli.flags import DEVICES, ENGINE, REQUEST, with_flags, without
 from mutoscope.errors import RequestError
 
 if TYPE_CHECKING:
@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 _NAME_HELP = "A template, from {prompt}, {slug}, {id}, {index}, {sample}, {row}, any field or any column."
 
 
-@with_flags(fields=REQUEST, engine=DEVICES | ENGINE)
+@with_flags(fields=without(REQUEST, "shots"), engine=DEVICES | ENGINE)
 def batch(
     file: Annotated[Path, typer.Argument(help="Text, CSV, TSV, JSON, JSON Lines, YAML or xlsx; - for standard input.")],
     fields: dict[str, Any],
@@ -36,17 +36,29 @@ def batch(
     server: Annotated[str | None, typer.Option(help="Render on this running server.")] = None,
 ) -> None:
     """Render a file of prompts. Run it again to render only what is missing, failed or changed."""
-    from mutoscope.batch.names import Template
+    from mutoscope.batch.manifest import Manifest
+    from mutoscope.batch.names import Template, tells_case_apart
     from mutoscope.batch.plan import Planner
     from mutoscope.request import parse_request
 
     parse_request({"prompt": "-", **fields})  # so that a bad flag is named once, not for every row
-    planner = functools.partial(Planner, file.parent, fields, template=Template(name), samples=samples)
+    template = Template(name)
+    manifest = Manifest(output)
+    planner = functools.partial(
+        Planner,
+        file.parent,
+        fields,
+        template=template,
+        samples=samples,
+        # Only {index} is worth names that Windows would confuse: VBench looks its videos up by them.
+        case_sensitive="index" in template.fields and tells_case_apart(output),
+        extras=manifest.extra_columns(),
+    )
     if server:
         planning, render = _on_server(server, engine, planner)
     else:
         planning, render = _on_devices(engine, planner)
-    items = _plan(file, planning)
+    items = _plan(file, planning, shots_are_rows=manifest.predates_storyboards())
     if dry_run:
         for item in items:
             planned = item.settings | {"output": str(output / item.output), "extra": item.extra}
@@ -60,6 +72,7 @@ Render = Callable[[list["Item"], "Folder", "Bars"], None]
 
 def _on_devices(flags: dict[str, Any], planner: Callable[..., "Planner"]) -> tuple["Planner", Render]:
     from mutoscope.batch.local import LocalBatch
+    from mutoscope.batch.resolving import loading_facts
     from mutoscope.models.lookup import default_model, find_model
     from mutoscope.settings import load_settings
     from mutoscope.worker.devices import parse_devices
@@ -74,11 +87,7 @@ def _on_devices(flags: dict[str, Any], planner: Callable[..., "Planner"]) -> tup
     def render(items: list["Item"], folder: "Folder", bars: "Bars") -> None:
         LocalBatch(items, folder, bars, devices, settings.loading()).run()
 
-    precision = settings.dtype or ""
-    if settings.fp8:
-        precision += " fp8"
-    precision += "".join(settings.file_stamps())
-    return planner(find_spec, lora_dir=settings.lora_dir, engine=precision), render
+    return planner(find_spec, lora_dir=settings.lora_dir, engine=loading_facts(settings)), render
 
 
 def _on_server(url: str, flags: dict[str, Any], planner: Callable[..., "Planner"]) -> tuple["Planner", Render]:
@@ -99,14 +108,14 @@ def _on_server(url: str, flags: dict[str, Any], planner: Callable[..., "Planner"
     return planner(find_spec, remote=True), render
 
 
-def _plan(file: Path, planner: "Planner") -> list["Item"]:
+def _plan(file: Path, planner: "Planner", shots_are_rows: bool) -> list["Item"]:
     from mutoscope.batch.reading import MAX_BYTES, read_rows
 
     piped = str(file) == "-"
     try:
         with sys.stdin.buffer if piped else file.open("rb") as source:
             data = source.read(MAX_BYTES + 1)
-        return planner.plan(read_rows(data, file.suffix))
+        return planner.plan(read_rows(data, file.suffix, shots_are_rows))
     except (OSError, RequestError) as error:
         name = "standard input" if piped else file
         raise RequestError(f"{name}: {getattr(error, 'strerror', error)}") from None

@@ -2,6 +2,7 @@ import codecs
 import csv
 import io
 import json
+import tracemalloc
 from pathlib import Path
 
 import openpyxl
@@ -159,7 +160,7 @@ def test_any_bytes_give_a_plan_or_a_reason(data, suffix):
         ("prompt;seed\na;1.000\n", ".csv", "could be 1 or 1000"),
         ("prompt,seed\na,1.23457E+15\n", ".csv", "lost digits"),
         (
-            '{"prompt": "a"}\n{"prompt": }\n{"prompt": "b", "seed": -1}\n',
+            '{"prompt": "a"}\n{"prompt": }\n{"prompt": "b", "seed": "x"}\n',
             ".jsonl",
             "(?s)line 2: not valid JSON.*line 3: seed",
         ),
@@ -175,6 +176,24 @@ def test_any_bytes_give_a_plan_or_a_reason(data, suffix):
 def test_what_is_ambiguous_or_broken_says_why(data, suffix, hint):
     with pytest.raises(RequestError, match=hint):
         plan(data, suffix)
+
+
+def test_blank_lines_and_formatting_cost_little():
+    with pytest.raises(RequestError, match="line 2: not valid JSON"):
+        plan('{"prompt": "a"}\n{"prompt": }' + "\n" * 60 + "x", ".jsonl")
+    book = openpyxl.Workbook()
+    for row in range(1, 301):
+        book.active.cell(row, 1, f"a {row}")
+        book.active.cell(row, 16384).number_format = "0.0"
+    book.save(buffer := io.BytesIO())
+    tracemalloc.start()
+    rows, peak = read_rows(buffer.getvalue()), tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert len(rows) == 300 and peak < 10e6, "whole rows would be 39 MB"
+
+
+def test_no_control_or_direction_character_reaches_a_name():
+    assert plan(json.dumps(["a\u202eb\x9bc\u2066d"]), name="{prompt}")[0].output == "a_b_c_d.mp4"
 
 
 def test_every_bad_row_is_reported_with_its_line_and_field():
