@@ -17,6 +17,9 @@ class Backdrop(NamedTuple):
     colour: Any
     contrast: Any  # of the subject against it, by channel. The subject's size and place do not matter
 
+    def under(self, tone: Tone) -> "Backdrop":
+        return Backdrop(tone.apply(self.colour), tone.gain * self.contrast)
+
     def change_to(self, other: "Backdrop") -> Tone:
         gain = np.sqrt((other.contrast**2 + _FAINT**2) / (self.contrast**2 + _FAINT**2))
         return Tone(gain, other.colour - gain * self.colour)

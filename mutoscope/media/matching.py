@@ -21,7 +21,7 @@ _MAX_DOUBT = 4.0  # in the mean of a cell that counts as tracked
 _MIN_TRACKED = 0.25  # of the cells. With fewer, there was a cut or too much motion
 _SAME_VIEW = 0.5  # of the cells, for a frame from long before
 _AGREEMENT = 3.0
-_FLAT = 6.0  # colours that spread less than this say little about gain
+_FLAT = 3.0  # colours that spread less than this say little about gain
 
 
 class Match(NamedTuple):

@@ -43,7 +43,8 @@ class ClipRenderer:
         if clip.source is not None:
             latents = torch.lerp(parts.vae.encode(clip.source), latents, sampler.first_level)
         given = condition(parts, clip, latents)
-        model = GuidedModel(parts, request, clip.prompt, given, self._attention.for_clip(), len(sampler.timesteps))
+        attention = self._attention.for_clip(sampler.timesteps)
+        model = GuidedModel(parts, request, clip.prompt, given, attention, len(sampler.timesteps))
 
         yield Progress("denoising", 0.0)
         for number, step in enumerate(denoise(model, sampler, latents), 1):
