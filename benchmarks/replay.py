@@ -121,14 +121,19 @@ def _cases(paths: list[Path]) -> dict[str, Pixels]:
     }
 
 
-def _three_ways(engine: Engine, footage: Pixels, drift: Drift) -> dict[str, Pixels]:
+def _whole_frame_held(engine: Engine, footage: Pixels, drift: Drift) -> Pixels:
     with mock.patch("mutoscope.extend.chain.DriftCorrector", WholeFrameCorrector):
-        whole_frame = replay(engine, footage, drift).frames
-    return {
-        "no correction": replay(engine, footage, drift, correction=0).frames,
-        "whole frame held": whole_frame,
-        "Mutoscope": replay(engine, footage, drift).frames,
-    }
+        return replay(engine, footage, drift).frames
+
+
+def _draw(engine: Engine, footage: Pixels, drift: Drift, path: Path) -> None:
+    videos = [
+        ("the footage", footage),
+        ("no correction", replay(engine, footage, drift, correction=0).frames),
+        ("whole frame held", _whole_frame_held(engine, footage, drift)),
+        ("Mutoscope", replay(engine, footage, drift).frames),
+    ]
+    draw_strips(videos, 5, engine.spec.fps, path)
 
 
 def main() -> None:
@@ -140,16 +145,18 @@ def main() -> None:
     engine = Engine.load("demo", device="cpu")
     cases = _cases(args.videos)
     if args.picture:
-        footage = next(iter(cases.values()))
-        videos = {"the footage": footage, **_three_ways(engine, footage, DRIFTS["3% darker"])}
-        draw_strips(list(videos.items()), 5, engine.spec.fps, args.picture)
+        _draw(engine, next(iter(cases.values())), DRIFTS["3% darker"], args.picture)
         return
 
-    print(f"{'':20}{'drift a clip':20}no correction  whole frame held  Mutoscope")
+    print("Mutoscope's error, with no correction's in brackets. Held is the whole frame's colour held, with no drift.")
+    print("| |", " | ".join(args.drifts), "| held |")
     for name, footage in cases.items():
+        cells = []
         for drift in args.drifts:
-            errors = [ending_error(frames, footage) for frames in _three_ways(engine, footage, DRIFTS[drift]).values()]
-            print(f"{name:20}{drift:20}{errors[0]:13.1f}{errors[1]:18.1f}{errors[2]:11.1f}", flush=True)
+            ours, loose = (ending_error(replay(engine, footage, DRIFTS[drift], on).frames, footage) for on in (1, 0))
+            cells.append(f"{ours:.1f} ({loose:.1f})")
+        held = ending_error(_whole_frame_held(engine, footage, DRIFTS["none"]), footage)
+        print(f"| {name} |", " | ".join(cells), f"| {held:.1f} |", flush=True)
 
 
 if __name__ == "__main__":

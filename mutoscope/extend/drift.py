@@ -96,7 +96,7 @@ class DriftCorrector:
         change["frames"] = max(samples)
         colours = np.concatenate([cell_colours(sample) for sample in samples.values()])
         change["colours"] = colours.mean(0) + np.outer([-1, 1], colours.std(0))
-        change["measured"] = np.stack([tone.gain - 1, tone.offset]) if tone else np.nan
+        change["measured"] = tone.log() if tone else np.nan
         self._history = np.concatenate([self._history, change])[-HISTORY:]
 
     def _settle(self) -> Tone:
@@ -105,7 +105,7 @@ class DriftCorrector:
         due = (believed - self._history["undone"]).sum(0)
         due *= _MAX_GAIN / max(_MAX_GAIN, np.abs(due[0]).max())
         self._history["undone"] = believed
-        return Tone(1 + due[0], due[1])
+        return Tone.exp(due)
 
 
 def _sampled(frames: Sequence[Any]) -> Samples:
@@ -128,7 +128,7 @@ def _tracked(samples: Samples) -> Tone | None:
             tracked += end - start
     if tracked <= max(samples) / 2:
         return None
-    return Tone().towards(tone, max(samples) / tracked)
+    return Tone.exp(tone.log() * max(samples) / tracked)
 
 
 def _tone(found: Match | None) -> Tone | None:

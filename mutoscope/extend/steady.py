@@ -1,7 +1,7 @@
 """Which part of a chain's changes of colour is the model's. Values are in levels of 255.
 
 A scene's light changes too. What marks drift out is that it repeats: a model adds much the same to every clip.
-Changes are small, so each is kept as [gain - 1, offset] for each channel, and they are simply added up.
+Each change is kept as `Tone.log` gives it, so that changes can be added up.
 """
 
 from typing import Any
@@ -20,8 +20,9 @@ HISTORY = 16  # clips
 MAX_DRIFT = 12.0  # in one clip. More is a change of scene, however steady
 
 _EVIDENCE = 2.5  # each clip vouches for this much of that, since two can agree by chance
+_OUTVOTE = 4  # clips that it takes to set one aside
 _UNSURE = 0.2  # a steady change below this, in one clip, may be the tracking's own
-_SIGNIFICANT = (3.0, 6.0)  # standard errors: from no belief in a steady change to full belief
+_SIGNIFICANT = (2.5, 5.0)  # standard errors: from no belief in a steady change to full belief
 _WANDER = 1.0  # a clip this near to the steady change has only wandered. At twice this, its light has changed
 
 
@@ -47,6 +48,8 @@ def _steady(changes: Any, colours: Any) -> Any:
     for _ in range(4):  # Cauchy weights, so that one clip's change of light does not count
         common = _fit(changes, colours, weights)
         misses = _size(changes - common, colours)
+        if count < _OUTVOTE:
+            break
         weights = 1 / (1 + np.square(misses / (2 * np.median(misses) + _UNSURE)))
 
     size = np.average(_size(common[None], colours), weights=weights)

@@ -22,3 +22,17 @@ class Tone(NamedTuple):
         gain = self.gain + share * (other.gain - self.gain)
         offset = self.offset + share * (other.offset - self.offset)
         return Tone(gain, offset)
+
+    def log(self) -> Any:
+        """[2, 3]: gain and offset in a form that can be added up and scaled. The inverse's is its negative."""
+        log_gain = np.log(self.gain)
+        return np.stack([log_gain, self.offset / _growth(log_gain)])
+
+    @classmethod
+    def exp(cls, log: Any) -> "Tone":
+        return cls(np.exp(log[0]), log[1] * _growth(log[0]))
+
+
+def _growth(x: Any) -> Any:
+    """(e**x - 1) / x, which is 1 at 0."""
+    return np.divide(np.expm1(x), x, out=np.ones(3), where=x != 0)
