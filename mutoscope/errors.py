@@ -26,15 +26,19 @@ class ServerError(RuntimeError):
 
     def __init__(self, message: str, status: int | None = None, code: str | None = None) -> None:
         super().__init__(message)
-        self.status, self.code = status, code
+        self.status = status
+        self.code = code
 
 
 def explain(error: Exception) -> tuple[str, str]:
     """The code and message of a job that ended with this error."""
     if isinstance(error, RenderError):
-        return "storage_failed" if "No space left" in str(error) else error.code, str(error)
-    if isinstance(error, RequestError | ModelError):
-        return "invalid_request" if isinstance(error, RequestError) else "model_failed", str(error)
+        code = "storage_failed" if "No space left" in str(error) else error.code
+        return code, str(error)
+    if isinstance(error, RequestError):
+        return "invalid_request", str(error)
+    if isinstance(error, ModelError):
+        return "model_failed", str(error)
     if isinstance(error, OSError):
         return "storage_failed", f"cannot read or write the job's files: {error.strerror or error}"
     return "render_failed", f"{type(error).__name__}: {error}"[:1000]

@@ -13,20 +13,30 @@ from mutoscope.media.mp4 import Write, encoding, feeding
 
 # No frame waits for a later one. Each is a fragment, and one is held back until the next gives its duration.
 _LIVE = {
-    **{"vcodec": "libx264", "crf": 17, "preset": "veryfast", "tune": "zerolatency", "flush_packets": 1},
+    "vcodec": "libx264",
+    "crf": 17,
+    "preset": "veryfast",
+    "tune": "zerolatency",
+    "flush_packets": 1,
     "movflags": "empty_moov+default_base_moof+frag_every_frame+skip_trailer",
 }
+_HEADER = 8  # bytes of a box: its length, then its type
 
 
 def whole_fragments(buffer: bytearray) -> list[bytes]:
     """Take from the buffer each run of boxes that ends with a whole `mdat`. The first has the file's header."""
-    found, at = [], 0
-    while len(buffer) >= at + 8 and at + 8 <= (end := at + int.from_bytes(buffer[at : at + 4])) <= len(buffer):
-        if buffer[at + 4 : at + 8] == b"mdat":
+    found = []
+    at = 0
+    while len(buffer) >= at + _HEADER:
+        end = at + int.from_bytes(buffer[at : at + 4])
+        if not at + _HEADER <= end <= len(buffer):
+            break
+        if buffer[at + 4 : at + _HEADER] == b"mdat":
             found.append(bytes(buffer[:end]))
             del buffer[:end]
-            end = 0
-        at = end
+            at = 0
+        else:
+            at = end
     return found
 
 

@@ -41,17 +41,13 @@ def raw_input(size: tuple[int, int], fps: float | Fraction) -> Any:
 
 
 def tagged(frames: Any) -> Any:
-    frames = frames.filter("scale", out_color_matrix="bt709", out_range="tv", flags=ACCURATE).filter(
-        "format", "yuv420p"
-    )
-    return frames.filter("setparams", **BT709).filter("setsar", 1)
+    frames = frames.filter("scale", out_color_matrix="bt709", out_range="tv", flags=ACCURATE)
+    return frames.filter("format", "yuv420p").filter("setparams", **BT709).filter("setsar", 1)
 
 
 def encoding(size: tuple[int, int], fps: float, target: str, **options: Any) -> Any:
     """From raw frames to an MP4."""
-    threads = int(size[0] * size[1] <= 256 * 256)  # 0 lets ffmpeg choose; on small frames more than one only costs
-    graph = tagged(raw_input(size, fps)).output(target, format="mp4", threads=threads, **options)
-    return graph.global_args("-filter_complex_threads", str(threads))
+    return tagged(raw_input(size, fps)).output(target, format="mp4", **options)
 
 
 @contextmanager

@@ -13,11 +13,13 @@ from mutoscope.media.mp4 import ACCURATE
 from mutoscope.media.source import DECODE_SECONDS, confined, run
 from mutoscope.values import MAX_SIDE
 
-SPRITES, _ACROSS = 20, 5
+SPRITES = 20
+_ACROSS = 5
 
 
 def encode(frame: Pixels, kind: str, **options: Any) -> bytes:
-    Image.fromarray(frame).save(buffer := io.BytesIO(), kind, **options)
+    buffer = io.BytesIO()
+    Image.fromarray(frame).save(buffer, kind, **options)
     return buffer.getvalue()
 
 
@@ -28,22 +30,22 @@ def thumbnail(path: Path, size: tuple[int, int], frames: int) -> bytes:
 
 def spritesheet(path: Path, size: tuple[int, int], frames: int) -> bytes:
     """Up to 20 evenly spaced frames, 5 to a row and each at most 256 pixels long, as JPEG."""
-    picked = list(_pick(path, sorted({round(n) for n in np.linspace(0, frames - 1, SPRITES)}), size, 256))
+    numbers = sorted({round(number) for number in np.linspace(0, frames - 1, SPRITES)})
+    picked = list(_pick(path, numbers, size, 256))
     across = min(_ACROSS, len(picked))
-    picked += [0 * picked[0]] * (-len(picked) % across)
-    return encode(
-        np.vstack([np.hstack(picked[n : n + across]) for n in range(0, len(picked), across)]), "JPEG", quality=88
-    )
+    picked += [np.zeros_like(picked[0])] * (-len(picked) % across)
+    rows = [np.hstack(picked[start : start + across]) for start in range(0, len(picked), across)]
+    return encode(np.vstack(rows), "JPEG", quality=88)
 
 
 def _pick(path: Path, numbers: list[int], size: tuple[int, int], longest: int) -> Pixels:
     width, height = (math.ceil(side * min(1, longest / max(size))) for side in size)
-    frames = confined(max_pixels=2 * MAX_SIDE**2)["V:0"].filter(
-        "select", "+".join(f"eq(n,{number})" for number in numbers)
-    )
+    wanted = "+".join(f"eq(n,{number})" for number in numbers)
+    frames = confined(max_pixels=2 * MAX_SIDE**2)["V:0"].filter("select", wanted)
     frames = frames.filter("scale", width, height, flags=ACCURATE)
     raw = frames.output("pipe:", format="rawvideo", pix_fmt="rgb24", vframes=len(numbers), fps_mode="passthrough")
-    if not (data := run(raw, path, DECODE_SECONDS).stdout):
+    data = run(raw, path, DECODE_SECONDS).stdout
+    if not data:
         raise OSError("the stored video cannot be decoded")
     return np.frombuffer(data, np.uint8).reshape(-1, height, width, 3)
 
