@@ -94,7 +94,6 @@ def test_image_models_ask_for_their_images_and_follow_their_shape(tmp_path):
     [
         ("fastwan-1.3b", {"flow_shift": 8}, ["flow_shift"]),
         ("fastwan-1.3b", {"flow_shift": 8, "num_inference_steps": 4}, []),
-        ("fastwan-1.3b", {"attention_tolerance": 0.1}, ["attention_tolerance"]),
         ("wan2.2-t2v-4step", {"negative_prompt": "blur", "flow_shift": 8}, ["negative_prompt"]),
         ("wan2.1-1.3b", {"negative_prompt": "blur", "step_cache_threshold": 0.1}, ["step_cache_threshold"]),
         ("self-forcing", {"density": 0.5, "drift_correction": 0.5}, ["density", "drift_correction"]),
@@ -103,7 +102,7 @@ def test_image_models_ask_for_their_images_and_follow_their_shape(tmp_path):
 )
 def test_a_setting_that_the_checkpoint_ignores_is_named(model, fields, ignored):
     request = resolve(MODELS[model], VideoRequest(prompt="a", **fields))
-    sentences = ignored_settings(MODELS[model], request, vsa=model == "fastwan-1.3b")
+    sentences = ignored_settings(MODELS[model], request)
     assert [sentence.split()[0] for sentence in sentences] == ignored
 
 

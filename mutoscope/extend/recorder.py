@@ -27,7 +27,7 @@ class Recorder:
         self._timings: dict[str, float] = defaultdict(float)
         self._stage = "encoding"
         self._resumed = time.perf_counter()
-        self._warnings = ignored_settings(parts.spec, request, vsa=parts.gated)
+        self._warnings = ignored_settings(parts.spec, request)
         self._prompts = {request.negative_prompt} if request.guidance_scale > 1 else set()
         self._shots: list[ShotReport] = []
         self._last_cut = 0

@@ -4,8 +4,11 @@ from mutoscope.models.spec import ModelSpec
 from mutoscope.request import ResolvedRequest
 
 
-def ignored_settings(spec: ModelSpec, request: ResolvedRequest, vsa: bool) -> list[str]:
-    """A sentence for each. They are not refused, since stored jobs and reports may hold them."""
+def ignored_settings(spec: ModelSpec, request: ResolvedRequest) -> list[str]:
+    """A sentence for each. They are not refused, since stored jobs and reports may hold them.
+
+    A chain's attention settings are judged by `AttentionMode`, which knows what ran.
+    """
     reasons = {}
     fixed_levels = request.sampler != "checkpoint" and len(spec.levels) == request.num_inference_steps
     if fixed_levels and request.flow_shift != spec.shift:
@@ -16,8 +19,6 @@ def ignored_settings(spec: ModelSpec, request: ResolvedRequest, vsa: bool) -> li
         reasons["negative_prompt"] = "it acts only at a guidance_scale above 1"
     if request.step_cache_threshold is not None and not request.step_cache:
         reasons["step_cache_threshold"] = "step_cache is off"
-    if vsa and request.attention_tolerance is not None:
-        reasons["attention_tolerance"] = f"{spec.name} runs VSA, which keeps the same share of every head"
 
     if spec.causal:
         changed = {

@@ -66,7 +66,8 @@ def resolve(spec: ModelSpec, request: VideoRequest, continuing: bool = False) ->
 def _size(spec: ModelSpec, request: VideoRequest) -> tuple[int, int]:
     # Read even when the size is given, so that a bad image is refused now.
     sizes = [read_image(source, field).size for field, source in request._images().items()]
-    if size := request._size():
+    size = request._size()
+    if size:
         width, height = size.split("x")
         return int(width), int(height)
     if sizes:
