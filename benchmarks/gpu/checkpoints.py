@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 import transformers
 
 from benchmarks.measure import default_device
+from mutoscope.models.hub import read_config
 from mutoscope.models.shapes import WAN22_LATENTS
 from mutoscope.models.spec import ModelSpec
 from mutoscope.models.table import MODELS
@@ -54,19 +56,14 @@ def write_checkpoint(
     }
     for name, build in builders.items():
         _save(build, folder / name, device)
-    transformers.AutoTokenizer.from_pretrained(Path(MODELS["demo"].source, "tokenizer")).save_pretrained(
-        folder / "tokenizer"
-    )
+    demo = Path(MODELS["demo"].source)
+    shutil.copytree(demo / "tokenizer", folder / "tokenizer", dirs_exist_ok=True)
     scheduler = diffusers.UniPCMultistepScheduler(
         prediction_type="flow_prediction", use_flow_sigmas=True, flow_shift=spec.shift
     )
     scheduler.save_pretrained(folder / "scheduler")
-    index = read_demo_index() | {"expand_timesteps": spec.image == "latent"}
+    index = read_config(demo / "model_index.json") | {"expand_timesteps": spec.image == "latent"}
     (folder / "model_index.json").write_text(json.dumps(index))
-
-
-def read_demo_index() -> Config:
-    return json.loads(Path(MODELS["demo"].source, "model_index.json").read_text())
 
 
 def _save(build: Any, folder: Path, device: torch.device) -> None:

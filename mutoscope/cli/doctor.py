@@ -1,4 +1,5 @@
 import contextlib
+import functools
 import platform
 import shutil
 from importlib import metadata
@@ -104,7 +105,8 @@ def _check_device(name: str) -> bool:
         _say(f"  {label}", text)
     if device.type != "cuda":
         return passed
-    fused = check.fused_or_eager("blocks", lambda it: check.block_error(it, 12, 128, device, dtype), dtype).fused
+    error_of = functools.partial(check.block_error, heads=12, head_size=128, device=device, dtype=dtype)
+    fused = check.fused_or_eager("blocks", error_of, dtype).fused
     _say("  fused kernels", "ok" if fused else "FAILED")
     return passed and fused
 

@@ -11,6 +11,8 @@ from mutoscope.errors import RequestError
 if TYPE_CHECKING:
     from mutoscope.models.headers import Entries
 
+_SHOWN = ("size", "num_frames", "fps", "num_inference_steps")
+
 
 def models(
     folder: Annotated[
@@ -32,8 +34,9 @@ def _list_aliases(as_json: bool) -> None:
     for spec in MODELS.values():
         summary = spec.summary()
         if as_json:
-            print(json.dumps({"id": spec.name, "source": spec.origin, "download_gb": spec.gigabytes, **summary}))
-        defaults = [str(summary["defaults"][key]) for key in ("size", "num_frames", "fps", "num_inference_steps")]
+            facts = {"id": spec.name, "source": spec.origin, "download_gb": spec.gigabytes}
+            print(json.dumps(facts | summary))
+        defaults = [str(summary["defaults"][key]) for key in _SHOWN]
         download = f"{spec.gigabytes:.0f} GB" if spec.gigabytes else "none"
         rows.append([spec.name, ", ".join(summary["tasks"]), *defaults, download, spec.origin])
     if not as_json:
@@ -56,10 +59,8 @@ def _list_files(folder: Path, as_json: bool) -> None:
         return
     rows = [["FILE", "KIND", "STORED AS", "SIZE", "NOTE"]]
     for item in found:
-        files = {entry.file for entries in item.components.values() for entry in entries.values()} or {item.path}
-        size = sum(file.stat().st_size for file in files if file.exists())
         kind = item.kind.replace("_", " ")
-        rows.append([str(item.path.relative_to(folder)), kind, item.storage, in_words(size), item.note])
+        rows.append([str(item.path.relative_to(folder)), kind, item.storage, in_words(item.size), item.note])
     if found:
         _print_table(rows)
     for command in commands:

@@ -77,7 +77,8 @@ def _missing(source: str, patterns: Sequence[str]) -> list[_Missing]:
 
     api = HfApi()
     try:
-        commit = api.model_info(source, revision="main").sha  # without a network this fails at once; a listing retries
+        # Without a network this fails at once, where a listing would keep trying.
+        commit = api.model_info(source, revision="main").sha
         tree = api.list_repo_tree(source, revision=commit, recursive=True)
         files = [file for file in tree if isinstance(file, RepoFile)]
     except Exception:  # offline or refused: the cache may do, and if not, `fetch` says why

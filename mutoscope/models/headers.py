@@ -54,7 +54,8 @@ def weight_files(path: Path) -> list[Path]:
         raise ModelError(f"{path} is missing, so the checkpoint is incomplete. Download it again")
     if path.name.endswith(".index.json"):
         with reading(path):
-            return [path.parent / name for name in sorted(set(read_config(path)["weight_map"].values()))]
+            shards = set(read_config(path)["weight_map"].values())
+            return [path.parent / name for name in sorted(shards)]
     if not path.is_dir():
         return [path]
     for name in _USUAL_NAMES:

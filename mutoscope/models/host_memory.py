@@ -26,11 +26,12 @@ def available_bytes() -> int:
 def check_host_memory(name: str, sizes: Mapping[str, int], staying: Collection[str]) -> None:
     """The components that are `staying` add up. The others pass through, one at a time, on their way to a GPU."""
     held = sum(size for component, size in sizes.items() if kind_of(component) in staying)
-    passing = max((size for component, size in sizes.items() if kind_of(component) not in staying), default=0)
+    passing = [size for component, size in sizes.items() if kind_of(component) not in staying]
+    needed = held + max(passing, default=0)
     available = available_bytes()
-    if held + passing > available:
+    if needed > available:
         raise ModelError(
-            f"not enough host memory: loading {name} takes about {in_words(held + passing)}, and "
+            f"not enough host memory: loading {name} takes about {in_words(needed)}, and "
             f"{in_words(available)} is available. Use fp8 or GGUF files (--transformer, --text-encoder) or a smaller "
             "model, or pass --skip-memory-check"
         )

@@ -27,6 +27,14 @@ class Found(NamedTuple):
     note: str = ""
     components: dict[str, Entries] = {}  # noqa: RUF012
 
+    @property
+    def size(self) -> int:
+        """In bytes, with its shards if it is their index."""
+        files = {self.path}
+        for entries in self.components.values():
+            files |= {entry.file for entry in entries.values()}
+        return sum(file.stat().st_size for file in files if file.exists())
+
 
 def find_files(folder: Path, read: Callable[[Path], Entries]) -> list[Found]:
     """By their contents. Other models' files are left out."""
@@ -43,7 +51,8 @@ def find_files(folder: Path, read: Callable[[Path], Entries]) -> list[Found]:
 
 def _weight_files(folder: Path) -> Iterator[Path]:
     """Links are followed, since people keep large files on other disks."""
-    models = next((path for path in (folder / "ComfyUI/models", folder / "models") if path.is_dir()), folder)
+    candidates = (folder / "ComfyUI/models", folder / "models", folder)
+    models = next(path for path in candidates if path.is_dir())
     seen = set()
     for parent, folders, files in os.walk(models, followlinks=True):
         if os.path.realpath(parent) in seen:
@@ -52,12 +61,14 @@ def _weight_files(folder: Path) -> Iterator[Path]:
         seen.add(os.path.realpath(parent))
         folders[:] = sorted(name for name in folders if not name.startswith("."))
         for name in sorted(files):
-            if name.endswith(".index.json") or (name.lower().endswith(WEIGHT_SUFFIXES) and not _SHARD.search(name)):
+            whole = name.lower().endswith(WEIGHT_SUFFIXES) and not _SHARD.search(name)
+            if whole or name.endswith(".index.json"):
                 yield Path(parent, name)
 
 
 def _identify(path: Path, entries: Entries) -> Found | None:
-    components = {name: own for name, own in split_components(entries).components.items() if _is_wans(name, own)}
+    components = split_components(entries).components
+    components = {name: own for name, own in components.items() if _is_wans(name, own)}
     if not components:
         if any(_LORA_KEY.search(key) for key in entries):
             return Found(path, "lora", _storage(entries))
@@ -128,12 +139,16 @@ def _command(arguments: list[str], spec: ModelSpec, transformer: Found, found: l
     for component in ("text_encoder", "vae", "image_encoder"):
         fitting = [item for item in found if item.kind == component and _fits(spec, component, item)]
         if fitting and component not in transformer.components:
-            # Qwen-Image's VAE has the shapes of Wan 2.1's.
-            best = min(fitting, key=lambda item: ("qwen" in item.path.name.lower(), item.path.stat().st_size))
+            best = min(fitting, key=_preference)
             command += [f"--{component.replace('_', '-')}", str(best.path)]
     if loras := [item.path.parent for item in found if item.kind == "lora"]:
         command += ["--lora-dir", os.path.commonpath(loras)]
     return command
+
+
+def _preference(item: Found) -> tuple[bool, int]:
+    """The smallest comes first, and Qwen-Image's VAE, which has the shapes of Wan 2.1's, last."""
+    return "qwen" in item.path.name.lower(), item.size
 
 
 def _fits(spec: ModelSpec, component: str, item: Found) -> bool:

@@ -90,6 +90,7 @@ _WAN_CLIP: Rules = (
     (r"\.mlp\.0\.", ".mlp.fc1."),
     (r"\.mlp\.2\.", ".mlp.fc2."),
 )
+_COMFY_PREFIX = "model.diffusion_model."
 _WRAPPERS = re.compile(r"_fsdp_wrapped_module\.|_checkpoint_wrapped_module\.|_orig_mod\.")
 # Tensors that sound files hold, and that no render needs.
 _NOT_NEEDED = {
@@ -107,16 +108,17 @@ def _unchanged(entries: Entries) -> Entries:
 
 def _tie_embedding(entries: Entries) -> Entries:
     """T5's embedding has two names, and a file may hold either or both."""
-    tied = {name: entry for name, entry in entries.items() if not name.startswith("encoder.embed_tokens.")}
-    if not any(name.startswith("shared.") for name in tied):
-        return {name.replace("encoder.embed_tokens.", "shared."): entry for name, entry in entries.items()}
-    return tied
+    twin = "encoder.embed_tokens."
+    if any(name.startswith("shared.") for name in entries):
+        return {name: entry for name, entry in entries.items() if not name.startswith(twin)}
+    return {name.replace(twin, "shared."): entry for name, entry in entries.items()}
 
 
 def _group_upsamples(entries: Entries) -> Entries:
     """Wan 2.1's decoder is one flat list. diffusers groups it by resolution, each group ending in its upsampler."""
     flat = re.compile(r"decoder\.upsamples\.(\d+)\.(.*)")
-    ends = [int(found[1]) for found in map(flat.fullmatch, entries) if found and found[2].startswith("resample.")]
+    layers = filter(None, map(flat.fullmatch, entries))
+    ends = [int(found[1]) for found in layers if found[2].startswith("resample.")]
     if not ends:
         return entries
     group_size = min(ends) + 1
@@ -141,7 +143,7 @@ def _split_qkv(entries: Entries) -> Entries:
 
 class _Layout(NamedTuple):
     component: str
-    anchor: str  # a tensor that only this layout has. Whatever comes before it in a key is the component's prefix
+    anchor: str  # only this layout has it. What comes before it in a key is the component's prefix
     rules: Rules = ()
     finish: Callable[[Entries], Entries] = _unchanged
 
@@ -171,7 +173,8 @@ def split_components(entries: Entries) -> Contents:
     # The longest prefix takes its keys first, since an empty one matches all.
     for prefix, layout in sorted(_prefixes(entries), key=lambda found: -len(found[0])):
         own = {key.removeprefix(prefix): rest.pop(key) for key in list(rest) if key.startswith(prefix)}
-        needed = {key: entry for key, entry in own.items() if not re.fullmatch(_NOT_NEEDED[layout.component], key)}
+        not_needed = re.compile(_NOT_NEEDED[layout.component])
+        needed = {key: entry for key, entry in own.items() if not not_needed.fullmatch(key)}
         renamed = {_rename(key, layout.rules): entry for key, entry in needed.items()}
         if len(renamed) < len(needed):  # one tensor under two layouts' names: neither can be trusted
             rest |= {prefix + key: entry for key, entry in own.items()}
@@ -183,11 +186,13 @@ def split_components(entries: Entries) -> Contents:
 def _prefixes(entries: Entries) -> list[tuple[str, _Layout]]:
     found: dict[str, tuple[str, _Layout]] = {}
     for layout in _LAYOUTS:
-        prefixes = [key.removesuffix(layout.anchor) for key in entries if f".{key}".endswith(f".{layout.anchor}")]
+        anchors = [key for key in entries if f".{key}".endswith(f".{layout.anchor}")]
+        prefixes = sorted((key.removesuffix(layout.anchor) for key in anchors), key=len)
+        # A merge may carry a second copy, such as `model_ema`, beside the one that ComfyUI runs.
+        if _COMFY_PREFIX in prefixes:
+            prefixes = [_COMFY_PREFIX]
         if prefixes and layout.component not in found:
-            # A merge may carry a second copy, such as `model_ema`, beside the one that ComfyUI runs.
-            prefix = "model.diffusion_model." if "model.diffusion_model." in prefixes else min(prefixes, key=len)
-            found[layout.component] = (prefix, layout)
+            found[layout.component] = (prefixes[0], layout)
     return list(found.values())
 
 

@@ -39,7 +39,8 @@ class Shape(NamedTuple):
 
 
 def _shape(dims: Dims, clip_vision: bool, two_images: bool) -> Shape:
-    return Shape(dims.heads * dims.head_size, dims.layers, dims.ffn, dims.channels, dims.text, clip_vision, two_images)
+    width = dims.heads * dims.head_size
+    return Shape(width, dims.layers, dims.ffn, dims.channels, dims.text, clip_vision, two_images)
 
 
 def shape_of_spec(spec: ModelSpec) -> Shape:
@@ -81,11 +82,13 @@ def describe_diffusers(name: str, source: str, folder: Path) -> ModelSpec:
     facts["dims"] = transformer_dims(transformer)
     facts["stride"] = (vae.get("scale_factor_temporal") or 4, vae.get("scale_factor_spatial") or 8)
     facts["boundary"] = index.get("boundary_ratio")
-    spec = ModelSpec(name, source, shift=scheduler.get("flow_shift", scheduler.get("shift", 1.0)), **facts)
+    shift = scheduler.get("flow_shift", scheduler.get("shift", 1.0))
+    spec = ModelSpec(name, source, shift=shift, **facts)
     if "DMD" in pipeline:  # FastVideo's mark of a distilled checkpoint. VSA's gates are no such mark
         spec = replace(spec, sampler="renoise", levels=FASTWAN_LEVELS, steps=3, guidance=1.0, density=0.2)
 
-    rows = [row for row in rows_shaped(shape, spec.sampler) if (row.dims, row.experts) == (spec.dims, spec.experts)]
+    rows = rows_shaped(shape, spec.sampler)
+    rows = [row for row in rows if row.dims == spec.dims and row.experts == spec.experts]
     if not rows:
         return _announce(spec, None)
     row = _closest(rows, folder, spec.shift)
@@ -108,16 +111,19 @@ def _image_abilities(shape: Shape, latent_channels: int, first_latent: bool) -> 
 
 def _closest(rows: list[ModelSpec], folder: Path, shift: float | None = None) -> ModelSpec:
     """Wan 2.1's 480p and 720p image models differ only in weights. A repository's whole name, or its shift, tells."""
-    whole_name = folder.name.lower().removesuffix("-diffusers")
-    named = [row for row in rows if Path(row.source).name.lower().removesuffix("-diffusers") == whole_name]
+    named = [row for row in rows if _plain_name(Path(row.source)) == _plain_name(folder)]
     shifted = [row for row in rows if row.shift == shift]
     return (named or shifted or rows)[0]
 
 
+def _plain_name(repository: Path) -> str:
+    return repository.name.lower().removesuffix("-diffusers")
+
+
 def is_original(folder: Path) -> bool:
     """Laid out as the Wan team's own repositories are."""
-    config = next((path for path in (folder / "high_noise_model", folder) if (path / "config.json").is_file()), None)
-    return config is not None and "dim" in read_config(config / "config.json")
+    configs = [folder / "high_noise_model/config.json", folder / "config.json"]
+    return any(path.is_file() and "dim" in read_config(path) for path in configs)
 
 
 def describe_original(name: str, folder: Path) -> ModelSpec:
@@ -127,7 +133,9 @@ def describe_original(name: str, folder: Path) -> ModelSpec:
     entries = _transformer_in(components_in(folder).get("transformer", home))
     shape = shape_of_tensors(entries)
     rows = [row for row in rows_shaped(shape) if (row.experts == 2) == two_experts]
-    row = _closest(rows, folder) if rows else MODELS[_family(shape, two_experts, config.get("model_type"))]
+    if not rows:
+        rows = [MODELS[_family(shape, two_experts, config.get("model_type"))]]
+    row = _closest(rows, folder)
     heads = config.get("num_heads") or row.dims.heads
     dims = Dims(heads, shape.layers, shape.ffn, shape.channels, shape.width // heads, shape.text)
     return _announce(replace(row, name=name, source=str(folder), dims=dims, recipe=row.name), row)

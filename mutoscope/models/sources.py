@@ -33,7 +33,7 @@ class Sources(NamedTuple):
     components: dict[str, HubFile]  # each a file or a folder
     loras: tuple[HubFile, ...]
     merged_lora: HubFile | None
-    configs: str | None  # a diffusers-format folder or hub id. Without one, configs come from the tensors' shapes
+    configs: str | None  # a diffusers-format folder or hub id; without one, shapes give the configs
 
 
 class LocalFiles(NamedTuple):
@@ -87,7 +87,9 @@ def locate(spec: ModelSpec, options: FileOptions) -> Sources:
     home = MODELS[spec.recipe].source if spec.recipe else spec.source
     found = {name: HubFile(home, name) for name in names}
     folder = given.get("model_dir")
-    own = folder or (Path(spec.source) if spec.recipe else None)
+    own = folder
+    if own is None and spec.recipe:
+        own = Path(spec.source)
     if own:
         found |= {name: _local(path) for name, path in components_in(own).items()}
     if spec.weights:
@@ -104,8 +106,10 @@ def locate(spec: ModelSpec, options: FileOptions) -> Sources:
     elif not is_local(home) and _is_known(home) and all(file.source != home for file in found.values()):
         configs = None
     loras = tuple(_nearby(file, folder, options.lora_dir) for file in spec.loras)
-    merged = spec.weights and spec.weights.lora and _nearby(spec.weights.lora, folder, options.lora_dir)
-    return Sources(found, loras, merged or None, configs)
+    merged = None
+    if spec.weights and spec.weights.lora:
+        merged = _nearby(spec.weights.lora, folder, options.lora_dir)
+    return Sources(found, loras, merged, configs)
 
 
 def _within(path: Path, component: str) -> Path:
@@ -165,13 +169,11 @@ def local_entries(file: HubFile, component: str) -> Entries | None:
 
 def weight_bytes(spec: ModelSpec, options: FileOptions, itemsize: int) -> dict[str, int]:
     """Each component's size in memory. One that is not on disk yet is taken to be Wan's, unquantised."""
-    real = spec.dims.text == 4096
-    parameters = {
-        "transformer": transformer_parameters(spec.dims, spec.clip_vision),
-        "text_encoder": 5.681e9 if real else 0,
-        "image_encoder": 0.632e9 if real else 0,
-        "vae": {8: 0.127e9, 16: 0.705e9}.get(spec.stride[1], 0) if real else 0,
-    }
+    parameters: dict[str, float] = {"transformer": transformer_parameters(spec.dims, spec.clip_vision)}
+    if spec.dims.text == 4096:  # any other is a toy, whose other components are negligible
+        parameters["text_encoder"] = 5.681e9
+        parameters["image_encoder"] = 0.632e9
+        parameters["vae"] = 0.705e9 if spec.stride[1] == 16 else 0.127e9
     sizes = {}
     for name, file in locate(spec, options).components.items():
         if name == "tokenizer":
@@ -180,7 +182,7 @@ def weight_bytes(spec: ModelSpec, options: FileOptions, itemsize: int) -> dict[s
         if entries := local_entries(file, name):
             sizes[name] = _bytes_in_memory(entries, each)
         else:
-            sizes[name] = int(parameters[kind_of(name)] * each)
+            sizes[name] = int(parameters.get(kind_of(name), 0) * each)
     return sizes
 
 

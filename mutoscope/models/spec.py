@@ -31,7 +31,7 @@ class Causal(NamedTuple):
     block: int
     window: int  # what a block attends to: the sink, the recent frames and itself
     sink: int = 0  # first frames, which never leave the window
-    absolute: bool = False  # leave the sink at its true distance, as the reference does, and not next to the rest
+    absolute: bool = False  # leave the sink at its true distance, and not next to the rest
     trained_frames: int | None = None  # of video; its makers promise nothing past them
 
 
@@ -76,7 +76,7 @@ class ModelSpec:
     causal: Causal | None = None
     weights: Weights | None = None
     svi: Svi | None = None
-    recipe: str = ""  # the alias that supplies whatever a single file, or one of the Wan team's folders, lacks
+    recipe: str = ""  # the alias that supplies whatever a single file or an original folder lacks
     gigabytes: float = 0.0  # about how much an alias downloads
 
     @property
@@ -86,7 +86,8 @@ class ModelSpec:
 
     @property
     def latent_channels(self) -> int:
-        if self.image == "channels":  # the input is the latents, a mask of four channels, and the image's latents
+        if self.image == "channels":
+            # The input is the latents, a mask of four channels, and the image's latents.
             return (self.dims.channels - 4) // 2
         return self.dims.channels
 

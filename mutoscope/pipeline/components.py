@@ -22,7 +22,8 @@ def build_transformer(
 ) -> Any:
     with init_empty_weights():
         model = _from_config(diffusers.WanTransformer3DModel, config)
-        if any(".to_gate_compress." in name for name in stored.entries):  # VSA's, which diffusers has no place for
+        # VSA's gates, which diffusers has no place for.
+        if any(".to_gate_compress." in name for name in stored.entries):
             width = model.config.num_attention_heads * model.config.attention_head_dim
             for block in model.blocks:
                 block.to_gate_compress = nn.Linear(width, width)

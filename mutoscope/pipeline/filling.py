@@ -35,8 +35,10 @@ def fill(
     for name in sorted(shapes, key=lambda name: -math.prod(shapes[name])):
         path, _, attribute = name.rpartition(".")
         module = model.get_submodule(path)
-        matrix = attribute == "weight" and isinstance(module, nn.Linear | nn.Embedding) and stays_packed(name)
-        if matrix and stored.is_quantized(name) and name not in edits and stored.rows(name) == shapes[name][0]:
+        is_matrix = attribute == "weight" and isinstance(module, nn.Linear | nn.Embedding)
+        packable = is_matrix and stays_packed(name)
+        comes_packed = stored.is_quantized(name) and stored.rows(name) == shapes[name][0]
+        if packable and comes_packed and name not in edits:
             model.set_submodule(path, _packed_layer(module, stored, name, dtype_of(name)))
             continue
         if name in edits:
@@ -44,7 +46,7 @@ def fill(
         else:
             tensor = stored.plain(name, dtype_of(name))
         setattr(module, attribute, nn.Parameter(tensor.reshape(shapes[name]), requires_grad=False))
-        if fp8 and matrix:
+        if fp8 and packable:
             model.set_submodule(path, Fp8Linear.from_linear(module, tensor.device))
     return model.eval()
 

@@ -51,8 +51,8 @@ class CheckpointReader:
             check_host_memory(spec.name, self._sizes_when_loaded(options), on_host)
         sources = locate(spec, options)
         self._opened: dict[str, StoredWeights] = {}
-        for name, file in sources.components.items():
-            if is_local(file.source) and Path(*file).is_file():  # so that a bad file is refused before any download
+        for name, file in sources.components.items():  # a bad file is refused before any download
+            if is_local(file.source) and Path(*file).is_file():
                 self._opened[name] = self._open(name, Path(*file))
         self._files = fetch_all(sources)
         self._tokenizer = _load_tokenizer(self._files.components["tokenizer"])  # now, and not after minutes of weights

@@ -75,10 +75,11 @@ class _Pickle:
         self._read_since_mapping = 0
 
     def entries(self) -> Entries:
-        return {
-            key: Entry(self._path, key, tuple(tensor.shape), _NAMES.get(tensor.dtype, str(tensor.dtype)), tensor.nbytes)
-            for key, tensor in self._state.items()
-        }
+        entries = {}
+        for key, tensor in self._state.items():
+            dtype = _NAMES.get(tensor.dtype, str(tensor.dtype))
+            entries[key] = Entry(self._path, key, tuple(tensor.shape), dtype, tensor.nbytes)
+        return entries
 
     def read(self, key: str, dtype: torch.dtype | None) -> Tensor:
         mapped = self._state[key]

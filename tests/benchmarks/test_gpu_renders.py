@@ -4,12 +4,13 @@ import subprocess
 import sys
 import time
 from dataclasses import replace
+from unittest.mock import create_autospec
 
 import pytest
 import torch
 
 from benchmarks.gpu import __main__ as command
-from benchmarks.gpu import checkpoints, renders
+from benchmarks.gpu import attention, checkpoints, paths, renders
 from mutoscope import Engine
 from mutoscope.models.spec import Dims
 from mutoscope.models.table import MODELS
@@ -31,7 +32,7 @@ def test_every_mode_is_timed_beside_diffusers(tmp_path):
     results = []
     assert renders.compare(small("wan2.2-5b", tmp_path), CPU, results.append, math.inf)
     stock, *ours = results
-    modes = [(offload, attention) for offload in ("none", "model", "block") for attention in ("dense", "sparse")]
+    modes = [(offload, mode) for offload in ("none", "model", "block") for mode in ("dense", "sparse")]
     assert stock["engine"] == "diffusers" and [(row["offload"], row["attention"]) for row in ours] == modes
     for row in results:
         *stages, total = row["seconds"].values()
@@ -91,6 +92,15 @@ def test_results_are_written_as_they_come_and_outlive_a_crash(tmp_path):
     _, error, failed, passed = map(json.loads, output.read_text().splitlines())
     assert "CUDA error" in error["error"] and not failed["passed"]
     assert (passed["part"], passed["passed"]) == ("second", True)
+
+
+@pytest.mark.parametrize("name", command.PARTS)
+def test_each_part_reaches_its_module(name, monkeypatch):
+    for module in (attention, paths, renders):
+        monkeypatch.setattr(module, "run_part", create_autospec(module.run_part, return_value=module))
+    module = command.PARTS[name](CPU, print, 1.0)
+    assert module is {"attention": attention, "paths": paths}.get(name, renders)
+    assert all(alias in MODELS for alias in module.run_part.call_args.args[3:])
 
 
 def test_an_unknown_part_is_refused():
