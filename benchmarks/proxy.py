@@ -37,7 +37,7 @@ class Case(NamedTuple):
 
     def errors(self, out: Tensor) -> Tensor:
         """[heads]: relative, over all rows."""
-        return (out - self.exact).norm(dim=(0, 1, 3)) / self.exact.norm(dim=(0, 1, 3))
+        return (out - self.exact)[0].norm(dim=(0, 2)) / self.exact[0].norm(dim=(0, 2))
 
 
 class Footage(NamedTuple):
