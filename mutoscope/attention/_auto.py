@@ -27,16 +27,17 @@ def sparse_pays(
     kernels: Kernels,
     dense: Attention,
     calls: int = REUSE,
+    branches: int = 1,
 ) -> bool:
-    """For [tokens, heads, dim], where a plan serves `calls` calls.
+    """For [tokens, heads, dim], where a plan serves `calls` calls of so many guidance branches.
 
     A CPU follows a cautious rule. A GPU must also win a race, once for each such case.
     """
-    cost = 1.5 * density + (_EACH_CALL + _EACH_PLAN / calls) / shape[0]
+    cost = 1.5 * density + (_EACH_CALL + _EACH_PLAN * branches / calls) / shape[0]
     if cost > 0.8:
         return False
     if device.type != "cpu":
-        return race(shape, density, device, dtype, kernels, dense, calls) > _MARGIN
+        return race(shape, density, device, dtype, kernels, dense, calls, branches) > _MARGIN
     if dtype != torch.float32:
         return False  # some CPUs have bf16 units that only the dense kernel uses
     # Without the C kernel, sparse costs double.
@@ -51,11 +52,13 @@ def race(
     kernels: Kernels,
     dense: Attention,
     calls: int = REUSE,
+    branches: int = 1,
 ) -> float:
     """Dense time over sparse time, through the life of one plan."""
     generator = torch.Generator(device).manual_seed(0)
     q, k, v = torch.randn(3, 1, *shape, generator=generator, device=device, dtype=dtype)
-    sites = [Site((1, 1, shape[0]), step=call * REUSE // calls) for call in range(calls)]
+    grid = (1, 1, shape[0])
+    sites = [Site(grid, step=call // branches, branch=(0, call % branches)) for call in range(calls)]
 
     def seconds(make: Callable[[], Attention]) -> float:
         make()(q, k, v, sites[0]).sum().item()  # compiles

@@ -11,7 +11,7 @@ from mutoscope.attention._dense import dense_attention
 from mutoscope.attention._features import spread_rows
 
 PROBE_ROWS = 256  # a few rows hold much of the error, and fewer would not fill a GPU
-PROBE_EVERY = 7  # calls of a layer; a prime, so that both guidance branches and plans of every age are met
+PROBE_EVERY = 11  # calls of a layer; a prime, so that both guidance branches and plans of every age are met
 
 
 class Probe:

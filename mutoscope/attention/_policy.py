@@ -12,7 +12,7 @@ from mutoscope.attention._devices import kernels_for
 from mutoscope.attention._fidelity import PROBE_EVERY, Fidelity, Probe
 from mutoscope.attention._planning import anchored_plan, computed_share, top
 from mutoscope.attention._protocol import Attention, Site
-from mutoscope.attention._reuse import Held, Schedule, from_bits, to_bits
+from mutoscope.attention._reuse import Choice, Held, Schedule, from_bits, to_bits
 from mutoscope.attention._sparse import Routed, carry_out, own_precision, stack, working
 
 
@@ -69,25 +69,25 @@ class SparsePolicy:
 
     def _sparse(self, q: Tensor, k: Tensor, v: Tensor, site: Site, item: int, probed: bool) -> Tensor:
         kernels = self._kernels or kernels_for(q.device)
-        held = self._plans.get((site.layer, item))
-        layout = held.layout if held else cluster_layout(q, k, site.grid, kernels)
-        blocks = kernels.pack(q, k, v, layout)
+        if (site.layer, item) not in self._plans:
+            self._plans[site.layer, item] = Held(site.step, cluster_layout(q, k, site.grid, kernels), {})
+        held = self._plans[site.layer, item]
+        blocks = kernels.pack(q, k, v, held.layout)
 
-        if held and self._tolerance is None:
-            keep = from_bits(held.bits, *blocks.q.shape[:2])
-            plan = anchored_plan(blocks, keep, kernels, held.pairs, held.slope)
+        choice = held.choices.get(site.branch)
+        if choice:
+            keep = from_bits(choice.bits, *blocks.q.shape[:2])
+            plan = anchored_plan(blocks, keep, kernels, choice.pairs, choice.slope)
             out = carry_out(blocks, plan, kernels, self._int8)
-            density = held.density
+            density = choice.density
         else:
             routed = Routed(blocks, self._density, kernels)
             out = routed.attend(self._int8)
             if self._tolerance is not None:
-                probe = Probe(q, k, v, f"steer {site.step} {site.layer}")
-                _meet(self._tolerance, routed, out, probe, self._int8)
+                _meet(self._tolerance, routed, out, Probe(q, k, v, f"steer {site.step} {site.layer}"), self._int8)
             density = computed_share(blocks, routed.keep).mean()
-            if not held:
-                bits = to_bits(routed.keep)
-                self._plans[site.layer, item] = Held(site.step, layout, bits, routed.pairs, routed.slope, density)
+            if self._tolerance is None:  # a tolerance chooses anew at every call
+                held.choices[site.branch] = Choice(to_bits(routed.keep), routed.pairs, routed.slope, density)
 
         self.fidelity.add_call(density)
         if probed:

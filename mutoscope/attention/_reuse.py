@@ -1,6 +1,6 @@
-"""How long one plan, an order of tokens with its choice of blocks and its slope, serves a render."""
+"""How long a plan serves a render. It is an order of tokens, and each guidance branch's choice of blocks."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -47,15 +47,19 @@ class Schedule(NamedTuple):
         return calls / len(made)
 
 
-class Held(NamedTuple):
-    """A plan between calls. Its choice is a bit for each pair: as bools, the 14B's layers would hold 2 GB."""
-
-    step: int
-    layout: Layout
-    bits: Tensor
+class Choice(NamedTuple):
+    bits: Tensor  # one for each pair of blocks: as bools, the 14B's would take 4 GB
     pairs: int
     slope: Tensor
     density: Tensor
+
+
+class Held(NamedTuple):
+    """One layer's plan, between calls."""
+
+    step: int
+    layout: Layout
+    choices: dict[Hashable, Choice]  # by guidance branch
 
 
 def to_bits(keep: Tensor) -> Tensor:

@@ -21,7 +21,7 @@ from mutoscope.attention._triton import Triton
 
 _TOKENS = 32760
 _HEADS = 4
-_SHARED = 0.75  # of its kept blocks, a query block has about this many in common with its neighbour
+_SHARED = 0.625  # so that neighbouring query blocks have two thirds of their kept blocks in common, as in V-JEPA 2
 
 
 def _path(gpu: str) -> Path:

@@ -67,8 +67,8 @@ class AttentionMode:
             return None
         tokens = parts.spec.tokens(request.num_frames, request.height, request.width)
         shape = (tokens, parts.spec.dims.heads, parts.spec.dims.head_size)
-        calls = self._calls_per_plan()
-        if sparse_pays(shape, request.density, parts.device, parts.dtype, parts.kernels, parts.dense, calls):
+        reuse = self._reuse()
+        if sparse_pays(shape, request.density, parts.device, parts.dtype, parts.kernels, parts.dense, *reuse):
             return None
         return f"auto found dense attention faster for {tokens:,} tokens; attention sparse overrides that"
 
@@ -79,15 +79,17 @@ class AttentionMode:
             timesteps = make_sampler(request, self._parts.spec.levels, self._parts.scheduler, no_noise).timesteps
         return Schedule(len(timesteps), (timesteps / 1000).tolist(), fresh_noise=request.sampler == "renoise")
 
-    def _calls_per_plan(self) -> int:
+    def _reuse(self) -> tuple[int, int]:
+        """The calls that one plan will serve, and the guidance branches that they belong to."""
         request = self._request
         if request.attention_tolerance is not None:
-            return 1  # it chooses anew at every call
+            return 1, 1  # it chooses anew at every call
         schedule = self._schedule()
         boundary = self._parts.spec.boundary or 0
         experts = [1 if level < boundary else 0 for level in schedule.levels]
         branches = [2 if scale > 1 else 1 for scale in (request.guidance_scale, request.guidance_scale_2 or 0)]
-        return int(schedule.calls_per_plan(experts, branches, request.step_cache))
+        calls = schedule.calls_per_plan(experts, branches, request.step_cache)
+        return int(calls), max(branches[expert] for expert in experts[schedule.dense_steps :])
 
     def _use_int8(self) -> bool:
         parts = self._parts

@@ -1,6 +1,7 @@
 """Mutoscope's attention inside a stock diffusers Wan pipeline."""
 
 import functools
+from collections import Counter
 from typing import Any
 
 import torch
@@ -24,6 +25,7 @@ class SparseAttentionHandle:
         self._policy: SparsePolicy | None = None
         self._timesteps: Tensor | None = None
         self._site = Site((1, 1, 1))
+        self._passes: Counter[int] = Counter()  # by step; guidance makes two
         self._hooks = [model.register_forward_pre_hook(self._locate, with_kwargs=True) for model in models]
         self._replaced = [(block.attn1, block.attn1.processor) for model in models for block in model.blocks]
         for model in models:
@@ -49,8 +51,11 @@ class SparseAttentionHandle:
         if scheduler.timesteps is not self._timesteps:  # each call of the pipeline makes new ones
             self._timesteps = scheduler.timesteps
             self._policy = self._new_policy(model, latents, scheduler.timesteps)
+            self._passes.clear()
+        step = scheduler.step_index or 0
+        self._passes[step] += 1
         t, h, w = (size // patch for size, patch in zip(latents.shape[2:], model.config.patch_size, strict=True))
-        self._site = Site((t, h, w), step=scheduler.step_index or 0, branch=(id(model), None))
+        self._site = Site((t, h, w), step=step, branch=(id(model), self._passes[step]))
 
     def _new_policy(self, model: Any, latents: Tensor, timesteps: Tensor) -> SparsePolicy | None:
         where = (latents.device, latents.dtype, model.config.attention_head_dim)

@@ -9,10 +9,12 @@ from hypothesis import strategies as st
 
 from mutoscope import VideoRequest
 from mutoscope.attention import _auto, _cpu, _policy, sparse_attention
+from mutoscope.attention._clusters import cluster_layout
 from mutoscope.attention._dense import dense_attention
 from mutoscope.attention._policy import SparsePolicy
 from mutoscope.attention._protocol import Site
 from mutoscope.attention._reuse import Schedule, from_bits, to_bits
+from mutoscope.attention._sparse import route
 from mutoscope.pipeline import attention_mode
 
 GRID = (2, 6, 8)
@@ -34,10 +36,20 @@ def planned_afresh(policy, sites):
     return fresh
 
 
-def test_a_plan_serves_five_steps_and_both_guidance_branches():
+def test_an_order_serves_five_steps_and_both_guidance_branches():
     sites = [Site(GRID, 0, step, (0, branch)) for step in range(12) for branch in (0, 1)]
     fresh = planned_afresh(SparsePolicy(0, 1, 0.3), sites)
     assert fresh == [Site(GRID, 0, step, (0, 0)) for step in (0, 5, 10)]
+
+
+def test_each_branch_chooses_for_itself_in_the_shared_order():
+    policy = SparsePolicy(0, 1, 0.3)
+    first, second = inputs(0)[:, 0], inputs(1)[:, 0]
+    policy(*first[:, None], Site(GRID, branch=(0, 0)))
+    own = route(*second, GRID, 0.3, layout=cluster_layout(first[0], first[1], GRID, _cpu)).attend()
+    assert torch.equal(policy(*second[:, None], Site(GRID, branch=(0, 1)))[0], own)
+    assert torch.equal(policy(*second[:, None], Site(GRID, step=1, branch=(0, 1)))[0], own)
+    assert not torch.equal(policy(*second[:, None], Site(GRID, step=1, branch=(0, 0)))[0], own)
 
 
 def test_each_layer_and_expert_has_its_own_plan():
@@ -104,7 +116,7 @@ def test_the_race_is_dense_time_over_sparse_time(monkeypatch):
 @pytest.mark.parametrize(("ratio", "pays"), [(0.5, False), (1.1, False), (1.3, True)])
 def test_a_gpu_needs_to_win_its_race_clearly(ratio, pays, monkeypatch):
     raced = []
-    monkeypatch.setattr(_auto, "race", lambda *args: raced.append(args[-1]) or ratio)
+    monkeypatch.setattr(_auto, "race", lambda *args: raced.append(args[-2]) or ratio)
     case = ((32760, 12, 128), 0.125, torch.device("cuda"), torch.bfloat16, _cpu, dense_attention, 2)
     assert _auto.sparse_pays.__wrapped__(*case) == pays
     assert raced == [2]
@@ -135,7 +147,7 @@ def test_calls_per_plan_follow_experts_guidance_and_the_cache():
 )
 def test_auto_is_told_how_often_this_render_reuses_a_plan(demo, fields, calls, monkeypatch):
     asked = []
-    monkeypatch.setattr(attention_mode, "sparse_pays", lambda *args: asked.append(args[-1]))
+    monkeypatch.setattr(attention_mode, "sparse_pays", lambda *args: asked.append(args[-2]))
     demo.render(VideoRequest(prompt=PROMPT, num_frames=1, **fields))
     assert asked == [calls]
 

@@ -65,4 +65,4 @@ def test_the_timed_work_has_the_default_density(monkeypatch):
     _, plan = _tuning._workload(_cpu, CPU, torch.float32)
     assert 0.1 < plan.keep.float().mean() < 0.15
     shared = (plan.keep[:, ::2] & plan.keep[:, 1::2]).sum() / plan.keep[:, ::2].sum()
-    assert 0.65 < shared < 0.9
+    assert 0.55 < shared < 0.8
