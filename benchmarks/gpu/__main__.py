@@ -1,4 +1,4 @@
-"""Check and time Mutoscope on a GPU. Nothing is downloaded, and each part keeps to eight minutes on an H100."""
+"""Check and time Mutoscope on a GPU. Nothing is downloaded, and each part keeps to a budget of time."""
 
 import argparse
 import importlib
