@@ -19,6 +19,7 @@ class Deployment(NamedTuple):
     url: str
     http: httpx.Client
     folder: Path  # has `log` and `data`
+    pid: int
 
     def workers(self) -> list[dict[str, Any]]:
         return [worker for worker in self.http.get("/v1/workers").json()["data"] if worker["state"] == "ready"]
@@ -42,7 +43,7 @@ def deployed(command: str, *flags: str, workers: int = 0, **settings: object) ->
             while not (found := re.search(r"Listening on (\S+)", log.read_text())):
                 pause()
             with httpx.Client(base_url=found[1], timeout=60, trust_env=False) as http:
-                deployment = Deployment(found[1], http, Path(folder))
+                deployment = Deployment(found[1], http, Path(folder), process.pid)
                 while len(deployment.workers()) < workers:
                     pause()
                 yield deployment

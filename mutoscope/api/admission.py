@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+import math
 import tempfile
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -118,12 +119,15 @@ class Admission:
         if ahead + behind >= self._settings.max_queue:
             full = f"the queue is full, at {self._settings.max_queue} jobs; try again when some have finished"
             raise HTTPException(429, full, {"retry-after": "1"})
+        files = files | cast(Files, request._images())
+        if files:
+            backend.jobs.reserve(job_id)
         try:
-            for name, content in (files | cast(Files, request._images())).items():
+            for name, content in files.items():
                 backend.storage.put(f"{job_id}/{name}", content)
-            job = backend.jobs.add(job_id, request, **columns)
+            job = backend.jobs.add(job_id, request, reserved=bool(files), **columns)
         except (OSError, IntegrityError):  # after any other error, the job may have been committed
-            with suppress(OSError):
+            with suppress(OSError):  # the reaper tries again
                 backend.storage.remove(job_id)
             raise
         backend.bell.ring(request.model)
@@ -132,7 +136,10 @@ class Admission:
 
     def _check_limits(self, request: ResolvedRequest, columns: dict[str, Any]) -> None:
         settings = self._settings
-        output = columns.get("output", {"seconds": request.seconds})
+        # An extension's has the size and rate of its source, and not of what the model renders.
+        own_output = describe_output((request.width, request.height), request.num_frames, request.seconds)
+        output = columns.get("output", own_output)
+        output_pixels = math.prod(map(int, output["size"].split("x")))
         for lora in request.lora:
             find_lora(lora.name, settings.lora_dir, paths=False)
         limits: list[tuple[str, float, float, str]] = [
@@ -141,21 +148,25 @@ class Admission:
             *(("shots", len(shot.prompt), settings.max_prompt_chars, "characters") for shot in request.shots or ()),
             ("negative_prompt", len(request.negative_prompt), settings.max_prompt_chars, "characters"),
             ("size", request.width * request.height, settings.max_pixels, "pixels"),
+            ("video", output_pixels, settings.max_pixels, "pixels"),
             ("num_inference_steps", request.num_inference_steps, settings.max_steps, "steps"),
         ]
         longest = settings.max_stream_seconds if "stream" in columns else settings.max_seconds
         if output["seconds"] - 0.5 / request.fps > longest:  # rounding to whole frames must not take it over
             limits.append(("seconds", output["seconds"], longest, "seconds"))
         if "stream" not in columns:
-            limits.append(("num_frames", request.num_frames, settings.max_frames, "frames"))
+            limits.append(("num_frames", max(request.num_frames, output["frames"]), settings.max_frames, "frames"))
         for field, amount, limit, unit in limits:
             if amount > limit:
                 raise RequestError(f"this server takes at most {limit:.10g} {unit}, not {amount:.10g}", field)
 
 
 def _digest(body: Any) -> str:
-    text = json.dumps(body, sort_keys=True, default=lambda data: hashlib.sha256(data).hexdigest())
-    return hashlib.sha256(text.encode()).hexdigest()
+    digest = hashlib.sha256()
+    encoder = json.JSONEncoder(sort_keys=True, default=lambda data: hashlib.sha256(data).hexdigest())
+    for piece in encoder.iterencode(body):  # so that a large data URL is copied less often
+        digest.update(piece.encode())
+    return digest.hexdigest()
 
 
 def _without(fields: dict[str, Any], name: str) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from typing import Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from mutoscope.api.text_limit import MAX_TEXT_BYTES, TOO_MUCH_TEXT, text_size
 from mutoscope.errors import RequestError
 from mutoscope.request import FIELD_NAMES, problems
 from mutoscope.values import Number, Prompt, Text
@@ -70,6 +71,8 @@ def parse(text: str | None, limit: int) -> tuple[str, dict[str, Any]]:
         raise Refusal("invalid_message", "messages must be JSON text, not binary")
     if len(text) > limit:
         raise Refusal("too_large", f"the message is over the limit of {limit} bytes")
+    if text_size(text.encode(errors="replace")) > MAX_TEXT_BYTES:
+        raise Refusal("too_large", TOO_MUCH_TEXT)
     try:
         fields = json.loads(text)
     except (ValueError, RecursionError) as error:

@@ -4,13 +4,13 @@ import functools
 import logging
 from typing import Annotated, Any, Literal
 
-from anyio import CapacityLimiter, to_thread
+from anyio import CapacityLimiter, Semaphore, to_thread
 from fastapi import APIRouter, Header, HTTPException, Query, Request, Response
 from fastapi.concurrency import run_in_threadpool
 from sqlalchemy.exc import OperationalError
 
 from mutoscope.api.admission import Admission
-from mutoscope.api.bodies import read_fields
+from mutoscope.api.bodies import Body, read_fields, spooled
 from mutoscope.api.content import MEDIA_TYPES, Variant, content
 from mutoscope.api.presenter import Presenter
 from mutoscope.models.hub import first_line
@@ -36,6 +36,7 @@ def video_routes(backend: Backend, admission: Admission) -> APIRouter:
     # Work that waits on the storage has threads of its own, so that a silent store stops no poll or plain submit.
     storage_threads = CapacityLimiter(32)
     upload_threads = CapacityLimiter(4)  # few, since each decodes a picture or a video
+    large_bodies = Semaphore(2)  # in memory at once
 
     def find(video_id: str, deleted_too: bool = False) -> Job:
         job = backend.jobs.get(video_id, deleted_too)
@@ -44,7 +45,14 @@ def video_routes(backend: Backend, admission: Admission) -> APIRouter:
         return job
 
     async def admit(request: Request, key: str | None, extension: bool) -> VideoObject:
-        fields = await read_fields(request, backend.settings.max_body_bytes)
+        async with spooled(request) as body:
+            if not body.is_large:
+                return await submit(body, key, extension)
+            async with large_bodies:
+                return await submit(body, key, extension)
+
+    async def submit(body: Body, key: str | None, extension: bool) -> VideoObject:
+        fields = await read_fields(body)
         threads = upload_threads if fields.keys() & _MAY_HOLD_FILES else None
         return await to_thread.run_sync(lambda: present(*admission.submit(fields, key, extension)), limiter=threads)
 

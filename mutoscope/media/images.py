@@ -1,8 +1,8 @@
 """Images as people have them, to upright sRGB."""
 
-import base64
 import binascii
 import io
+import string
 import warnings
 from contextlib import suppress
 from pathlib import Path
@@ -16,6 +16,9 @@ MAX_BYTES = 32 * 2**20
 MAX_PIXELS = 64_000_000
 # Not all that Pillow knows: some of its formats start other programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "HEIF", "GIF", "BMP", "TIFF")
+_BASE64_PIECE = 2**20
+_URL_SAFE_DIGITS = bytes.maketrans(b"-_", b"+/")
+_NOT_DIGITS = bytes(set(range(256)) - set(f"{string.ascii_letters}{string.digits}+/-_".encode()))  # padding too
 
 
 def image_bytes(source: str | Path | bytes, field: str) -> bytes:
@@ -39,11 +42,25 @@ def image_bytes(source: str | Path | bytes, field: str) -> bytes:
 
 
 def from_data_url(url: str, field: str) -> bytes:
-    header, _, payload = url.partition(",")
-    with suppress(binascii.Error, ValueError):
-        if header.endswith(";base64"):
-            return base64.b64decode(payload + "==", altchars=b"-_")
+    start = url.find(",") + 1
+    if url[:start].endswith(";base64,"):
+        with suppress(binascii.Error, ValueError):
+            return _from_base64(url, start)
     raise RequestError("a data URL must look like data:image/png;base64,iVBOR...", field)
+
+
+def _from_base64(text: str, start: int) -> bytes:
+    """A piece at a time: one call for a whole video would hold up every other thread of a server."""
+    decoded = io.BytesIO()
+    rest = b""
+    for at in range(start, len(text), _BASE64_PIECE):
+        piece = text[at : at + _BASE64_PIECE].encode("ascii")
+        digits = rest + piece.translate(_URL_SAFE_DIGITS, _NOT_DIGITS)
+        whole = len(digits) - len(digits) % 4
+        decoded.write(binascii.a2b_base64(digits[:whole]))
+        rest = digits[whole:]
+    decoded.write(binascii.a2b_base64(rest + b"=="))
+    return decoded.getvalue()
 
 
 def read_image(source: str | Path | bytes, field: str) -> Image.Image:
@@ -54,7 +71,8 @@ def read_image(source: str | Path | bytes, field: str) -> Image.Image:
         with warnings.catch_warnings(action="ignore"):
             image = _open(data)
             if image.width * image.height <= MAX_PIXELS:
-                return _to_srgb(ImageOps.exif_transpose(image))
+                ImageOps.exif_transpose(image, in_place=True)
+                return _to_srgb(image)
     except Image.DecompressionBombError:
         pass
     except UnidentifiedImageError:
@@ -80,18 +98,22 @@ def _to_srgb(image: Image.Image) -> Image.Image:
         image = _to_eight_bits(image)
     alpha = None
     if image.has_transparency_data:
-        alpha = image.convert("RGBA").getchannel("A")
-    colour = image
+        alpha = _in_mode(image, "RGBA").getchannel("A")
     if image.mode not in ("CMYK", "L", "LAB"):  # a profile for one of those needs the image as it is
-        colour = image.convert("RGBA" if alpha else "RGB").convert("RGB")
+        image = _in_mode(image, "RGBA" if alpha else "RGB")
     if profile:
         with suppress(ImageCms.PyCMSError, OSError):  # a broken profile is no reason to refuse the picture
             srgb = ImageCms.createProfile("sRGB")
-            colour = ImageCms.profileToProfile(colour, io.BytesIO(profile), srgb, outputMode="RGB") or colour
-    colour = colour.convert("RGB")
+            image = ImageCms.profileToProfile(image, io.BytesIO(profile), srgb, outputMode="RGB") or image
+    image = _in_mode(image, "RGB")
     if alpha:
-        return Image.composite(colour, Image.new("RGB", image.size, "white"), alpha)
-    return colour
+        image.paste("white", mask=ImageOps.invert(alpha))
+    return image
+
+
+def _in_mode(image: Image.Image, mode: str) -> Image.Image:
+    """Without a needless copy, which at the pixel limit is 256 MB."""
+    return image if image.mode == mode else image.convert(mode)
 
 
 def _to_eight_bits(image: Image.Image) -> Image.Image:

@@ -45,8 +45,8 @@ def _usual_rate(times: Times, declared: Fraction) -> Fraction:
     """That of a variable-rate video while it moves. Pauses would drag an average down."""
     gaps = np.diff(times)
     middle = np.quantile(gaps[gaps > 0], 0.5, method="lower")
-    # The mean of those near it, since timestamps are rounded, and pulldown alternates between two gaps.
-    rate = 1 / gaps[(gaps > middle / 1.6) & (gaps < middle * 1.6)].mean()
+    # A mean, since timestamps jitter and are rounded, and pulldown alternates between two gaps.
+    rate = 1 / gaps[(gaps >= 0) & (gaps < 1.75 * middle)].mean()
     usual = Fraction(rate).limit_denominator(1001)
     if abs(rate / declared - 1) < 0.01:
         usual = declared

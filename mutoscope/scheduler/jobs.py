@@ -20,6 +20,7 @@ _QUEUED = jobs.c.status == "queued"
 _ENDED = jobs.c.status.in_(_ENDINGS)
 _DELETED = jobs.c.status == "deleted"  # hidden, and kept only until its files are surely gone
 _SWEPT_AT_ONCE = 200
+_RESERVED_SECONDS = 3600
 
 
 def _count_queued(*conditions: Condition) -> sa.ScalarSelect[int]:
@@ -50,7 +51,13 @@ class Jobs:
         self._lease = lease
         self._max_attempts = max_attempts
 
-    def add(self, job_id: str, request: ResolvedRequest, **columns: Any) -> Job:
+    def reserve(self, job_id: str) -> None:
+        """Before a job's uploads are stored. It counts as deleted, so they are swept if the job never follows."""
+        blank = {"model": "", "request": {}, "rank": 0, "output": {}}
+        times = {"created_at": Now(), "completed_at": Now() + _RESERVED_SECONDS}
+        self._db.rows(jobs.insert().values(id=job_id, status="deleted", **blank, **times))
+
+    def add(self, job_id: str, request: ResolvedRequest, reserved: bool = False, **columns: Any) -> Job:
         values = {
             "model": request.model,
             "request": request._settings(),
@@ -58,8 +65,12 @@ class Jobs:
             "output": describe_output((request.width, request.height), request.num_frames, request.seconds),
             **columns,
         }
-        insert = jobs.insert().values(id=job_id, status="queued", created_at=Now(), **values)
-        return self._all(insert.returning(jobs))[0]
+        values |= {"id": job_id, "status": "queued", "created_at": Now(), "completed_at": None}
+        write = jobs.update().where(jobs.c.id == job_id, _DELETED) if reserved else jobs.insert()
+        job = self._first(write.values(**values).returning(jobs))
+        if job is None:
+            raise TimeoutError(f"storing the uploads of {job_id} took over {_RESERVED_SECONDS} s")
+        return job
 
     def get(self, job_id: str, deleted_too: bool = False) -> Job | None:
         if not re.fullmatch("video_[0-9a-f]{24}", job_id):
@@ -165,6 +176,17 @@ class Jobs:
         """Those deleted so long ago that no worker still writes their files."""
         query = jobs.select().where(_DELETED, jobs.c.completed_at < Now() - self._lease)
         return self._all(query.limit(_SWEPT_AT_ONCE))
+
+    def given_up(self, after: float | None) -> list[Job]:
+        """Jobs that began, and failed or were cancelled after that time, or in the last day. The oldest come first."""
+        since = Now() - 86400 if after is None else after
+        query = jobs.select().where(
+            jobs.c.status.in_(["failed", "cancelled"]),
+            jobs.c.token > 0,
+            jobs.c.completed_at > since,
+            jobs.c.completed_at < Now() - self._lease,  # so that no worker still writes their files
+        )
+        return self._all(query.order_by(jobs.c.completed_at).limit(_SWEPT_AT_ONCE))
 
     def forget(self, job: Job) -> None:
         self._db.rows(jobs.delete().where(jobs.c.seq == job.seq, _DELETED))

@@ -33,15 +33,29 @@ def start_reaper(backend: Backend) -> None:
             if backend.jobs.waiting(model):
                 backend.bell.ring(model)
 
-    def sweep() -> None:
-        """A record goes only after its files, so that a crash between the two leaves nothing behind for good."""
-        retention = backend.settings.retention_seconds
-        if retention:
-            for job in backend.jobs.expire(retention):
-                backend.storage.remove(job.id)
-        for job in backend.jobs.deleted():
-            backend.storage.remove(job.id)
-            backend.jobs.forget(job)
-
     every(backend.settings.beat_seconds, reap)
-    every(backend.settings.beat_seconds, sweep)
+    every(backend.settings.beat_seconds, Sweeper(backend).sweep)
+
+
+class Sweeper:
+    """Removes files that nobody needs."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._tidied_until: float | None = None
+
+    def sweep(self) -> None:
+        jobs = self._backend.jobs
+        storage = self._backend.storage
+        retention = self._backend.settings.retention_seconds
+        if retention:
+            for job in jobs.expire(retention):
+                storage.remove(job.id)
+        # A record goes only after its files, so that a crash between the two leaves nothing behind for good.
+        for job in jobs.deleted():
+            storage.remove(job.id)
+            jobs.forget(job)
+        # A worker tidies up after its own job, but not if it has died.
+        for job in jobs.given_up(self._tidied_until):
+            storage.remove_leftovers(job)
+            self._tidied_until = job.completed_at

@@ -29,6 +29,10 @@ def attempt_key(job: Job, name: str = "") -> str:
     return f"{job.id}/{job.token}/{name}".rstrip("/")
 
 
+def clips_key(job_id: str) -> str:
+    return f"{job_id}/clips"
+
+
 class Storage:
     def __init__(self, url: str) -> None:
         options: dict[str, Any] = {"use_listings_cache": False}
@@ -93,6 +97,15 @@ class Storage:
             # S3 answers a refused delete with 200, and s3fs does not read on.
             if self.local_path(key) is None and self._fs.find(self._path(key)):
                 raise PermissionError(f"the storage did not delete {key}")
+
+    def remove_leftovers(self, job: Job) -> None:
+        """Of a job that has ended: what its attempts left, and its clips, unless a storyboard may reuse them."""
+        if not job.request.get("shots"):
+            self.remove(clips_key(job.id))
+        for token in range(1, job.token + 1):
+            is_result = token == job.token and job.status == "completed"
+            if not is_result:
+                self.remove(f"{job.id}/{token}")
 
     def check(self) -> None:
         """Try each right that a remote store can withhold. Only a place that does not exist is refused."""

@@ -28,6 +28,7 @@ from mutoscope.request import ResolvedRequest
 from mutoscope.scheduler.backend import Backend
 from mutoscope.scheduler.jobs import Job, describe_output
 from mutoscope.scheduler.storage import attempt_key
+from mutoscope.worker import publishing
 from mutoscope.worker.broadcast import Broadcast, dial_back
 from mutoscope.worker.clips import JobClips
 
@@ -63,23 +64,19 @@ class Attempt:
         except Exception as error:
             failure = self._failure(error)
         else:
-            if self._backend.jobs.complete(job, dict(report), output=self._output(report)):
+            if publishing.complete(self._backend, job, dict(report), self._output(report)):
                 return None
         with suppress(OSError):
             self._storage.remove(attempt_key(job))
         return failure
 
     def tidy(self) -> None:
-        """Once the job has ended, its earlier attempts are of no use. Nor are its clips, unless it has shots."""
         job = self._backend.jobs.get(self._job.id)
         with suppress(OSError):
             if job is None:
                 self._storage.remove(self._job.id)
             elif job.completed_at:
-                if not job.request.get("shots"):
-                    JobClips(self._storage, job.id).clear()
-                for token in range(1, job.token):
-                    self._storage.remove(f"{job.id}/{token}")
+                self._storage.remove_leftovers(job)
 
     def _render(self, path: Path) -> Report:
         request = self._request()
@@ -157,8 +154,8 @@ class Attempt:
 
     def _store(self, path: Path) -> None:
         assert self._last_frame is not None
-        self._storage.put(attempt_key(self._job, path.name), path)
-        self._storage.put(attempt_key(self._job, "last.png"), encode(self._last_frame, "PNG", compress_level=1))
+        publishing.store(self._backend, self._job, path.name, path)
+        publishing.store(self._backend, self._job, "last.png", encode(self._last_frame, "PNG", compress_level=1))
 
     def _output(self, report: Report) -> Any:
         """A stream's length is known only now."""

@@ -1,6 +1,6 @@
 """A job's saved clips. They belong to the job, so that its next attempt finds them."""
 
-from mutoscope.scheduler.storage import Storage
+from mutoscope.scheduler.storage import Storage, clips_key
 
 
 class JobClips:
@@ -21,9 +21,6 @@ class JobClips:
     def save(self, name: str, data: bytes) -> None:
         self._storage.put(_key(self._job_id, name), data)
 
-    def clear(self) -> None:
-        self._storage.remove(f"{self._job_id}/clips")
-
 
 def _key(job_id: str, name: str) -> str:
-    return f"{job_id}/clips/clip-{name}.npz"
+    return f"{clips_key(job_id)}/clip-{name}.npz"

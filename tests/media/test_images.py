@@ -1,6 +1,8 @@
+import base64
 import io
 import struct
 import zlib
+from unittest import mock
 
 import numpy as np
 import pillow_heif
@@ -10,7 +12,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from mutoscope import RequestError
-from mutoscope.media.images import MAX_BYTES, crop_to_shape, read_image
+from mutoscope.media.images import MAX_BYTES, crop_to_shape, from_data_url, read_image
 
 PIXELS = np.kron([[[200, 40, 40], [40, 40, 200], [90, 90, 90]]], np.ones((16, 16, 1))).astype(np.uint8)
 PICTURE = Image.fromarray(PIXELS)
@@ -119,6 +121,14 @@ def test_a_flipped_byte_gives_a_picture_or_a_refusal(kind, place, value):
         assert read_image(bytes(data), "image").mode == "RGB"
     except RequestError as error:
         assert error.param == "image"
+
+
+@given(st.binary(max_size=40), st.sampled_from([base64.b64encode, base64.urlsafe_b64encode]), st.integers(1, 9))
+def test_a_data_url_decodes_wherever_it_is_cut(data, encode, piece):
+    digits = encode(data).decode()
+    with mock.patch("mutoscope.media.images._BASE64_PIECE", piece):
+        for payload in (digits, digits.rstrip("="), "\r\n".join(digits)):
+            assert from_data_url(f"data:image/png;base64,{payload}", "image") == data
 
 
 def test_another_shape_is_cropped_and_not_stretched():

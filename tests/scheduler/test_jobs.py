@@ -9,8 +9,12 @@ from alembic.migration import MigrationContext
 from mutoscope import RequestError, VideoRequest
 from mutoscope.models.resolve import resolve
 from mutoscope.models.table import MODELS
+from mutoscope.scheduler.backend import Backend
 from mutoscope.scheduler.database import Database, metadata
+from mutoscope.scheduler.database import jobs as table
 from mutoscope.scheduler.jobs import Jobs, new_id
+from mutoscope.scheduler.reaper import Sweeper
+from mutoscope.settings import Settings
 
 
 @pytest.fixture
@@ -65,6 +69,28 @@ def test_deaths_use_up_attempts_but_hand_backs_do_not(database):
         jobs.recover("w", "died (SIGSEGV)")
         assert jobs.get(job.id).status == status
     assert "SIGSEGV" in jobs.get(job.id).error["message"]
+
+
+def test_uploads_that_no_job_followed_and_a_lost_chains_clips_are_swept(tmp_path):
+    backend = Backend(Settings(data_dir=tmp_path, lease_seconds=0.01, max_attempts=1))
+    jobs, storage = backend.jobs, backend.storage
+    lost = add(jobs).id
+    jobs.claim("demo", "w")
+    jobs.recover("w", "died")
+    orphan, under_way, followed = new_id(), new_id(), new_id()
+    for job_id in (orphan, under_way, followed):
+        jobs.reserve(job_id)
+        storage.put(f"{job_id}/source", b"a")
+    an_hour_later = table.update().where(table.c.id.in_([orphan, followed]))
+    backend.database.rows(an_hour_later.values(completed_at=table.c.completed_at - 3601))
+    jobs.add(followed, resolve(MODELS["demo"], VideoRequest(prompt="a")), reserved=True)
+    for name in ("input_reference", "clips/clip-1.npz", "1/preview.jpg"):
+        storage.put(f"{lost}/{name}", b"a")
+    time.sleep(0.05)
+    Sweeper(backend).sweep()
+    left = {f"{path.parent.name}/{path.name}" for path in (tmp_path / "videos").rglob("*") if path.is_file()}
+    assert left == {f"{under_way}/source", f"{followed}/source", f"{lost}/input_reference"}
+    assert [job.id for job in jobs.page(None, 9, True)] == [lost, followed]
 
 
 def test_the_migrations_build_the_schema_that_the_code_uses(database):

@@ -121,6 +121,16 @@ def test_a_run_of_oversized_jobs_benches_no_worker(server):
     server.finished(server.submit())
 
 
+def test_a_locked_database_at_the_finish_costs_no_second_render(tmp_path):
+    with Server(tmp_path, "--devices", "cpu", env=FAULTS, database_timeout_seconds=0.1) as server:
+        server.running(job := server.submit(prompt="slow", num_inference_steps=8))
+        with contextlib.closing(sqlite3.connect(tmp_path / "data/jobs.sqlite")) as connection:
+            connection.execute("BEGIN IMMEDIATE")
+            assert server.http.post("/v1/videos", json=QUICK).status_code == 503
+            eventually(lambda: f"{job} is rendered, and waits" in server.log)
+        assert len(server.frames(job)) == 5 and server.log.count(f"{job} started") == 1
+
+
 def test_a_wiped_broker_loses_nothing(pair):
     jobs = [pair.submit(prompt="slow") for _ in range(6)]
     shutil.rmtree(pair.folder / "data/broker", ignore_errors=True)

@@ -163,6 +163,17 @@ def test_a_statement_gives_up_on_a_lock_or_a_silent_server_and_is_never_prepared
         holder.rows(sa.text("DROP TABLE notes"))
 
 
+def test_a_finished_render_waits_for_a_storage_that_is_away(fleet):
+    fleet.api.running(job := fleet.api.submit(**SLOW))
+    fleet.storage.stop()
+    try:
+        eventually(lambda: f"{job} is rendered, and waits" in fleet.workers[0].log)
+    finally:
+        fleet.storage.start()
+    assert len(fleet.api.frames(job)) == 5
+    assert fleet.workers[0].log.count(f"{job} started") == 1
+
+
 def test_a_stream_outlives_a_database_restart(fleet):
     with Viewer(fleet.api, {"prompt": "a", "model": "demo-causal", "num_frames": 60, **PACED}) as viewer:
         viewer.until("video.chunk_metadata")

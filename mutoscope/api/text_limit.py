@@ -1,0 +1,25 @@
+"""A limit on all of a request that is not a file. Parsing JSON can take 25 times its size in memory."""
+
+import re
+
+from mutoscope.request import FIELD_NAMES, IMAGES
+
+MAX_TEXT_BYTES = 4 * 2**20
+TOO_MUCH_TEXT = f"apart from its files, a request may be at most {MAX_TEXT_BYTES} bytes"
+FILE_KEYS = ("video", "image_url", *(name for name, field in FIELD_NAMES.items() if field in IMAGES))
+_DATA_URL = re.compile(rf'"(?:{"|".join(FILE_KEYS)})"\s*:\s*"data:'.encode())
+
+
+def text_size(json_text: bytes) -> int:
+    """Without its files' data URLs. Once it is over the limit, the rest is not looked at."""
+    size = 0
+    at = 0
+    while size <= MAX_TEXT_BYTES:
+        url = _DATA_URL.search(json_text, at, at + MAX_TEXT_BYTES)
+        if url is None:
+            return size + len(json_text) - at
+        size += url.end() - at
+        at = json_text.find(b'"', url.end())
+        if at < 0:
+            break
+    return size
