@@ -4,7 +4,9 @@ import hashlib
 import json
 import logging
 import math
+import secrets
 import tempfile
+from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, NamedTuple, cast
@@ -43,7 +45,7 @@ class Admission:
         """With an idempotency key that has been seen, the job that it made."""
         columns = {}
         if key is not None:
-            columns = {"idempotency_key": key, "body_digest": _digest([extension, fields])}
+            columns = {"idempotency_key": key, "body_digest": _digest(extension, fields)}
             earlier = self._backend.jobs.by_key(key)
             if earlier:
                 return _replayed(earlier, columns["body_digest"])
@@ -161,12 +163,26 @@ class Admission:
                 raise RequestError(f"this server takes at most {limit:.10g} {unit}, not {amount:.10g}", field)
 
 
-def _digest(body: Any) -> str:
+def _digest(extension: bool, fields: dict[str, Any]) -> str:
     digest = hashlib.sha256()
-    encoder = json.JSONEncoder(sort_keys=True, default=lambda data: hashlib.sha256(data).hexdigest())
-    for piece in encoder.iterencode(body):  # so that a large data URL is copied less often
+    for piece in _json_pieces(extension, fields):
         digest.update(piece.encode())
     return digest.hexdigest()
+
+
+def _json_pieces(extension: bool, fields: dict[str, Any]) -> Iterator[str]:
+    """The JSON of both. A video's data URL is written a piece at a time, so that it holds up no other thread."""
+    encoder = json.JSONEncoder(sort_keys=True, default=lambda data: hashlib.sha256(data).hexdigest())
+    video = fields.get("video")
+    if not isinstance(video, str):
+        yield encoder.encode([extension, fields])
+        return
+    marker = secrets.token_hex(16)
+    before, _, after = encoder.encode([extension, fields | {"video": marker}]).partition(marker)
+    yield before
+    for at in range(0, len(video), 2**20):
+        yield json.dumps(video[at : at + 2**20])[1:-1]
+    yield after
 
 
 def _without(fields: dict[str, Any], name: str) -> dict[str, Any]:

@@ -67,7 +67,7 @@ async def read_fields(body: Body) -> dict[str, Any]:
 
 
 def _read_json(body: Body) -> dict[str, Any]:
-    text = body.file.read()
+    text = body.file.read(body.size)
     _limit_text(text_size(text))
     return parse_object(text)
 

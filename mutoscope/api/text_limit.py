@@ -5,6 +5,7 @@ import re
 from mutoscope.request import FIELD_NAMES, IMAGES
 
 MAX_TEXT_BYTES = 4 * 2**20
+_BYTES_PER_CONTAINER = 32  # which a list or an object counts for, since a million of them take seconds to parse
 TOO_MUCH_TEXT = f"apart from its files, a request may be at most {MAX_TEXT_BYTES} bytes"
 FILE_KEYS = ("video", "image_url", *(name for name, field in FIELD_NAMES.items() if field in IMAGES))
 _DATA_URL = re.compile(rf'"(?:{"|".join(FILE_KEYS)})"\s*:\s*"data:'.encode())
@@ -17,9 +18,16 @@ def text_size(json_text: bytes) -> int:
     while size <= MAX_TEXT_BYTES:
         url = _DATA_URL.search(json_text, at, at + MAX_TEXT_BYTES)
         if url is None:
-            return size + len(json_text) - at
-        size += url.end() - at
+            return size + _weight(json_text, at, len(json_text))
+        size += _weight(json_text, at, url.end())
         at = json_text.find(b'"', url.end())
         if at < 0:
             break
     return size
+
+
+def _weight(json_text: bytes, start: int, end: int) -> int:
+    if end - start > MAX_TEXT_BYTES:
+        return end - start
+    containers = json_text.count(b"[", start, end) + json_text.count(b"{", start, end)
+    return end - start + _BYTES_PER_CONTAINER * containers

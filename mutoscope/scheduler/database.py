@@ -6,6 +6,8 @@ from typing import Any
 import sqlalchemy as sa
 from alembic import command
 from alembic.config import Config
+from alembic.migration import MigrationContext
+from alembic.script import ScriptDirectory
 from alembic.util import CommandError
 from sqlalchemy.ext.compiler import compiles
 
@@ -108,6 +110,11 @@ class Database:
                 config.attributes["connection"] = connection
                 if self.is_sqlite:
                     connection.exec_driver_sql("PRAGMA journal_mode=WAL")
+                # Looked at first, since the lock would hold up every other process's heartbeat.
+                current = MigrationContext.configure(connection).get_current_revision()
+                if current == ScriptDirectory.from_config(config).get_current_head():
+                    return
+                if self.is_sqlite:
                     connection.exec_driver_sql("BEGIN IMMEDIATE")
                 else:
                     connection.exec_driver_sql("BEGIN; SELECT pg_advisory_xact_lock(1895)")

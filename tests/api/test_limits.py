@@ -1,8 +1,11 @@
 """Requests that are small on the wire and large once read, and large ones that are fine."""
 
 import base64
+import contextlib
+import hashlib
 import io
 import json
+import sqlite3
 
 import numpy as np
 import pytest
@@ -27,12 +30,13 @@ def api(tmp_path_factory):
         {"content": f'{{"prompt": {JUNK}}}'},
         {"content": f'{{"video": "data:a", "prompt": {JUNK}}}'},
         {"json": {"prompt": "data:" + JUNK}},
+        {"json": {"prompt": [[]] * 200_000}},
         {"files": {"prompts": (None, JUNK)}},
         {"files": {"prompt": ("a.txt", JUNK)}},
         {"files": [("prompts[]", (None, "a" * 10_000))] * 500},
         {"data": {"prompt": "a" * len(JUNK)}},
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_text_is_limited_before_it_is_parsed(api, body):
     response = api.http.post("/v1/videos", **body)
@@ -58,6 +62,17 @@ def test_a_large_image_is_no_text_in_any_form(api):
     ]:
         job = api.http.post("/v1/videos", **body).raise_for_status().json()["id"]
         assert (api.folder / "data/videos/v1" / job / name).read_bytes() == image.getvalue()
+
+
+def test_an_idempotency_key_tells_data_urls_apart_as_the_first_version_did(api, tmp_path):
+    ffmpeg("-f", "lavfi", "-i", "color=s=64x64:d=0.1", tmp_path / "a.mp4")
+    url = "data:video/mp4;base64," + base64.encodebytes((tmp_path / "a.mp4").read_bytes()).decode()
+    body, key = {"video": url, "prompt": "é"}, {"idempotency-key": "once"}
+    api.http.post("/v1/videos/extensions", json=body, headers=key).raise_for_status()
+    assert api.http.post("/v1/videos/extensions", json=body | {"video": url + "="}, headers=key).status_code == 409
+    with contextlib.closing(sqlite3.connect(api.folder / "data/jobs.sqlite")) as database:
+        (stored,) = database.execute("SELECT body_digest FROM jobs WHERE idempotency_key = 'once'").fetchone()
+    assert stored == hashlib.sha256(json.dumps([True, body], sort_keys=True).encode()).hexdigest()
 
 
 @pytest.mark.parametrize(("source", "seconds", "unit"), [("s=64x64:r=240", 599, "frames"), ("s=640x360", 1, "pixels")])
