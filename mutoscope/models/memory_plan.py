@@ -18,6 +18,7 @@ from mutoscope.models.spec import ModelSpec
 from mutoscope.options import LoadOptions
 
 _TEXT_SHARE = 0.8  # of the memory. A resident text encoder saves half a second, so it must leave room to spare
+_USUAL_LORAS = 2**30  # bytes
 
 
 class Plan(NamedTuple):
@@ -57,8 +58,8 @@ class Planner:
         self._spec = spec
         self._always_tiled = options.tiled_decode
         self._automatic = options.offload == "auto"
-        # With `none` there is no copy on the host to fall back on, so it must have room for the step cache.
-        roomy = work._replace(step_cache=spec.causal is None)
+        # With `none` there is no copy on the host to fall back on, so leave room for what requests add.
+        roomy = work._replace(step_cache=spec.causal is None, lora_bytes=_USUAL_LORAS)
         if self._automatic:
             self.offload = choose_offload(spec, roomy, available, options.tiled_decode)
             with_text = peak_bytes(spec, roomy, "none", options.tiled_decode, text_stays=True)

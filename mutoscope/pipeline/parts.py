@@ -10,6 +10,7 @@ from torch import nn
 
 from mutoscope.attention.seam import Attention, Kernels
 from mutoscope.errors import RequestError
+from mutoscope.media.files import stamp
 from mutoscope.models.memory import Workload
 from mutoscope.models.memory_plan import Planner
 from mutoscope.models.spec import ModelSpec
@@ -48,6 +49,7 @@ class Parts:
 
     def __post_init__(self) -> None:
         self._too_large: set[Workload] = set()
+        self._tiny_stamp = stamp([self.options.tiny_decoder] if self.options.tiny_decoder else [])
         self._follow_plan(self.planner.work)
 
     @property
@@ -96,7 +98,7 @@ class Parts:
         if options.dense_backend == "sage":
             key.append("sage")
         if self.planner.work.tiny_decoder:
-            key.append(f"tiny_decoder={options.tiny_decoder}")
+            key.append(f"tiny_decoder={self._tiny_stamp}")
         elif options.decode_dtype != "float32":
             key.append(f"decode_dtype={options.decode_dtype}")
         return key
