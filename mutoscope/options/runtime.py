@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, field_validator
 
 from mutoscope.fields import option
 
@@ -27,6 +27,12 @@ class RuntimeOptions(BaseModel):
     dense_backend: str = option(
         "auto", "--dense-backend", "auto, flash, cudnn, efficient, math, xformers, flash3 or sage."
     )
+
+    @field_validator("decode_dtype", mode="before")
+    @classmethod
+    def _as_dtype_is_spelt(cls, value: object) -> str:
+        name = str(value).removeprefix("torch.")
+        return {"fp32": "float32", "bf16": "bfloat16"}.get(name, name)
 
     @property
     def tiny_use(self) -> TinyUse | None:

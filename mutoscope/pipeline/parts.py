@@ -66,7 +66,9 @@ class Parts:
 
     def prepare(self, request: ResolvedRequest, loras: Sequence[tuple[Lora, LoraFile]] = ()) -> None:
         """Plan the memory of a render, before its LoRAs are put on."""
-        if self.residency.ran_out_in in self.experts:
+        culprit = self.residency.ran_out_in
+        # Only a causal model's blocks are on the device while another model works.
+        if culprit in self.experts or (culprit is not None and self.spec.causal):
             self._too_large.add(self._work)
         self.residency.ran_out_in = None
         self.vae.used_tiles = False

@@ -119,7 +119,7 @@ def test_the_fused_decoder_matches_diffusers(residual, tiled):
 def test_a_bf16_decode_is_close_and_is_reported(tiled):
     exact, rounded = (
         Engine.load("demo", device="cpu", decode_dtype=dtype, tiled_decode=tiled).render(REQUEST)
-        for dtype in ("float32", "bfloat16")
+        for dtype in (torch.float32, "bf16")
     )
     assert 45 < psnr(exact.frames, rounded.frames) < float("inf")
     assert rounded.report["lossy"] == ["bfloat16 decode", *exact.report["lossy"]]
