@@ -21,6 +21,7 @@ from mutoscope.rendering import render_to_file
 from mutoscope.report import Report
 from mutoscope.request import ResolvedRequest, VideoRequest, parse_request
 from mutoscope.settings import load_settings
+from mutoscope.startup import import_engine
 from mutoscope.worker.devices import parse_devices
 
 if TYPE_CHECKING:
@@ -70,9 +71,7 @@ def render_to(
 
 
 def load_engine(model: str | ModelSpec, flags: dict[str, Any]) -> "Engine":
-    from mutoscope.engine import Engine
-
-    return Engine.load(model, device=flags.get("device"), **load_settings(**flags).loading())
+    return import_engine().load(model, device=flags.get("device"), **load_settings(**flags).loading())
 
 
 def progress_bars() -> Progress:
