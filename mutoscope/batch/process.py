@@ -14,6 +14,7 @@ from mutoscope.extend.folder import ClipFolder
 from mutoscope.logs import start_logging
 from mutoscope.rendering import render_to_file
 from mutoscope.request import ResolvedRequest
+from mutoscope.startup import import_engine
 from mutoscope.worker.pool import Message, Parent
 
 if TYPE_CHECKING:
@@ -47,9 +48,7 @@ class BatchProcess:
             self._parent.answer(loading=True)
             self._engines.clear()
             gc.collect()
-            from mutoscope.engine import Engine
-
-            self._engines[model] = Engine.load(model, **options)
+            self._engines[model] = import_engine().load(model, **options)
             self._parent.answer(loading=False)
         return self._engines[model]
 

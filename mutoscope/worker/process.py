@@ -18,6 +18,7 @@ from mutoscope.scheduler.bell import WAKE, queue_for
 from mutoscope.scheduler.reaper import every
 from mutoscope.scheduler.records import Job, WorkerState
 from mutoscope.settings import Settings
+from mutoscope.startup import import_engine
 from mutoscope.worker.pool import Parent, ruins_the_process
 
 if TYPE_CHECKING:
@@ -94,12 +95,12 @@ class Worker:
             self._torch_thread.submit(self._work_off_queue).result()
 
     def _load(self, spec: ModelSpec, device: str) -> None:
-        from mutoscope.engine import Engine
+        engine_class = import_engine()
         from mutoscope.worker.health import Health
 
         settings = self._backend.settings
         kind = device.partition(":")[0]  # only this worker's GPU is visible, so it is always the first
-        self._engine = Engine.load(spec, device=kind, **settings.loading())
+        self._engine = engine_class.load(spec, device=kind, **settings.loading())
         self._health = Health(self._engine, self._backend.storage, self._scratch)
 
     def _consumer(self, model: str) -> Any:

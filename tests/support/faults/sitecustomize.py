@@ -8,6 +8,9 @@ import sys
 import time
 
 if {"mutoscope.worker.process", "mutoscope.batch.process"} & set(sys.orig_argv):
+    from mutoscope.startup import import_engine
+
+    Engine = import_engine()
     from mutoscope.errors import ModelError
     from mutoscope.pipeline.denoise import GuidedModel
 
@@ -36,8 +39,6 @@ if {"mutoscope.worker.process", "mutoscope.batch.process"} & set(sys.orig_argv):
         return step(self, *arguments)
 
     GuidedModel.__call__ = faulty
-
-    from mutoscope.engine import Engine
 
     load = Engine.load
 
