@@ -146,7 +146,7 @@ def test_a_size_that_ran_out_of_memory_keeps_no_block_the_next_time():
 
 def test_max_memory_makes_a_large_card_plan_as_a_small_one():
     with pretend_gpu(free_bytes=80 * GIB):
-        plans = [Engine.load("demo", device="cuda", max_memory=limit)._parts.plan for limit in (None, 1.8, 1)]
+        plans = [Engine.load("demo", device="cuda", max_memory=limit)._parts.plan for limit in (None, 2.8, 1)]
     assert [(plan.offload == "none", plan.text_stays) for plan in plans] == [
         (True, True),
         (True, False),
