@@ -58,7 +58,7 @@ def _ours(stock: Any, device: torch.device, **options: Any) -> Transformer:
     return model
 
 
-def _forward(spec: ModelSpec, device: torch.device) -> Callable[[Transformer], Callable[[], Tensor]]:
+def _forward(spec: ModelSpec, device: torch.device) -> Callable[[Any], Callable[[], Tensor]]:
     dtype = pick_dtype(None, device)
     latents = _latents(spec, device, dtype)
     text = _noise(device, dtype, 1, TEXT_LENGTH, spec.dims.text)
