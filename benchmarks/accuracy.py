@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from benchmarks import proxy
+from benchmarks.footage import CLIPS
 from benchmarks.proxy import Case, Footage
 from mutoscope.attention import sparse_attention
 from mutoscope.attention._dense import dense_attention
@@ -171,7 +172,7 @@ PARTS: dict[str, Callable[[str, float], None]] = {
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="*", choices=[*PARTS, "demo"], default=["layers", "output"])
-    parser.add_argument("--clips", nargs="+", choices=proxy.CLIPS, default=["bikes"])
+    parser.add_argument("--clips", nargs="+", choices=CLIPS, default=["bikes"])
     parser.add_argument("--density", type=float, default=0.125)
     parser.add_argument("--plot", type=Path, help="sweep the density, and write two pictures to this folder")
     args = parser.parse_args()

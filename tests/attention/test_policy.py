@@ -15,6 +15,7 @@ from mutoscope.attention._policy import SparsePolicy
 from mutoscope.attention._protocol import Site
 from mutoscope.attention._reuse import Schedule, from_bits, to_bits
 from mutoscope.attention._sparse import route
+from mutoscope.models.resolve import resolve
 from mutoscope.pipeline import attention_mode
 
 GRID = (2, 6, 8)
@@ -170,3 +171,18 @@ def test_the_error_of_8_bits_shows_in_the_report(demo):
     plain, rounded = fidelity(), fidelity(attention_int8=True)
     assert plain["attention_error_mean"] < 1e-5 < 1e-3 < rounded["attention_error_mean"] < 0.05
     assert rounded["int8"] and "int8" not in plain
+
+
+def test_a_tolerance_under_vsa_is_reported(demo, monkeypatch):
+    monkeypatch.setattr(type(demo._parts), "gated", True)
+    request = resolve(demo.spec, VideoRequest(prompt=PROMPT, attention_tolerance=0.1))
+    [warning] = attention_mode.AttentionMode(demo._parts, request).warnings
+    assert "attention_tolerance was not used" in warning and "VSA" in warning
+
+
+def test_8_bits_that_fail_their_check_fall_back_to_16(demo, monkeypatch):
+    monkeypatch.setattr(attention_mode, "int8_works", lambda *_: False)
+    report = demo.render(
+        VideoRequest(prompt=PROMPT, num_inference_steps=1, attention="sparse", attention_int8=True)
+    ).report
+    assert "int8" not in report["fidelity"] and "failed its check" in report["warnings"][0]
