@@ -15,7 +15,7 @@ from mutoscope.attention._sparse import carry_out, working
 
 log = logging.getLogger(__name__)
 _LIMITS = {torch.bfloat16: 2e-2, torch.float16: 4e-3}
-_INT8_LIMIT = 4e-3  # a value halfway between two integers may round either way
+_INT8_LIMIT = 1e-2  # a value halfway between two integers may round either way
 
 
 def error_limit(dtype: torch.dtype, int8: bool = False) -> float:

@@ -22,4 +22,6 @@ def kernels_for(device: torch.device) -> Kernels:
 
     if device.type == "meta":
         return Triton.pinned(_HOPPER)
-    return remembered(torch.cuda.get_device_name(device)) or Triton.pinned(torch.cuda.get_device_capability(device))
+    candidates = Triton.candidates(torch.cuda.get_device_capability(device))
+    stored = remembered(torch.cuda.get_device_name(device))
+    return stored if stored and stored in candidates else candidates[0]

@@ -34,8 +34,8 @@ def features(q: Tensor, k: Tensor, grid: Grid) -> Tensor:
     placing = F.pad(-mean @ wide(maps), (0, 0, 3, 0)).to(q.dtype)
     placing[:, :3].diagonal(dim1=1, dim2=2).copy_(weights.flatten(0, 1))
     points = torch.bmm(_places(grid, q.device, q.dtype).expand(2 * heads, -1, -1), placing)
-    for x, part in ((q, slice(None, heads)), (k, slice(heads, None))):
-        torch.baddbmm(points[part], x.transpose(0, 1), maps[part], out=points[part])
+    for x, its_maps, its_points in zip((q, k), maps.chunk(2), points.chunk(2), strict=True):
+        torch.baddbmm(its_points, x.transpose(0, 1), its_maps, out=its_points)
     return points
 
 

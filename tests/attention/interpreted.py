@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 
-from mutoscope.attention import _reference
+from mutoscope.attention import _check, _reference
 from mutoscope.attention._check import error_limit, kernel_error
 from mutoscope.attention._clusters import cluster_layout
 from mutoscope.attention._fidelity import Fidelity
@@ -53,7 +53,8 @@ def test_random_shapes_and_uneven_budgets(kernels, seed):
 
 @pytest.mark.parametrize("kernels", [Triton(group=2), Triton(descriptors=True)], ids=str)
 @pytest.mark.parametrize("int8", [False, True])
-def test_the_start_up_check_in_16_and_8_bits(kernels, int8):
+def test_the_start_up_check_in_16_and_8_bits(kernels, int8, monkeypatch):
+    monkeypatch.setattr(_check, "working", lambda x: x)  # or a CPU would widen it
     assert kernel_error(kernels, CPU, torch.float16, 32, tokens=150, int8=int8) < error_limit(torch.float16, int8)
 
 

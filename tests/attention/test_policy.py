@@ -182,7 +182,6 @@ def test_a_tolerance_under_vsa_is_reported(demo, monkeypatch):
 
 def test_8_bits_that_fail_their_check_fall_back_to_16(demo, monkeypatch):
     monkeypatch.setattr(attention_mode, "int8_works", lambda *_: False)
-    report = demo.render(
-        VideoRequest(prompt=PROMPT, num_inference_steps=1, attention="sparse", attention_int8=True)
-    ).report
+    request = VideoRequest(prompt=PROMPT, num_inference_steps=1, attention="sparse", attention_int8=True)
+    report = demo.render(request).report
     assert "int8" not in report["fidelity"] and "failed its check" in report["warnings"][0]
