@@ -115,6 +115,31 @@ static void update(Softmax *softmax, row *logits, int64_t size) {
     }
 }
 
+// One head of q, k or v, whose tokens lie `stride` apart: its blocks and their means.
+void gather(const float *x, int64_t stride, const int32_t *slots, const int32_t *sizes, int64_t count, int64_t dim,
+            float *restrict blocks, float *restrict means) {
+    EACH(j, count) {
+        float *block = blocks + j * BLOCK * dim, *mean = means + j * dim;
+        EACH(u, sizes[j]) memcpy(block + u * dim, x + slots[j * BLOCK + u] * stride, dim * sizeof *x);
+        memset(block + sizes[j] * dim, 0, (BLOCK - sizes[j]) * dim * sizeof *x);
+        int64_t d = 0;
+        for (; d + LANES <= dim; d += LANES) {
+            floats sum = {0}, part;
+            EACH(u, sizes[j]) {
+                memcpy(&part, block + u * dim + d, sizeof part);
+                sum += part;
+            }
+            sum /= (float)sizes[j];
+            memcpy(mean + d, &sum, sizeof sum);
+        }
+        for (; d < dim; d++) {
+            mean[d] = 0;
+            EACH(u, sizes[j]) mean[d] += block[u * dim + d];
+            mean[d] /= sizes[j];
+        }
+    }
+}
+
 // Each pass has 3 dim + max(BLOCK, count) rows of scratch to itself.
 
 // `biases`, or with `keep` also the rest of `anchor`. BLOCK anchors lie across the lanes.

@@ -17,9 +17,9 @@ import torch
 from torch import Tensor
 
 from mutoscope.attention import _cpu
-from mutoscope.attention._blocks import Blocks, Plan
+from mutoscope.attention._blocks import Blocks, Layout, Plan
 from mutoscope.attention._cache import cache_folder
-from mutoscope.attention._reference import pack, quantise, slope, split_keys
+from mutoscope.attention._reference import quantise, slope, split_keys
 
 __all__ = ["anchor", "attend", "biases", "pack", "quantise", "shares", "slope", "split_keys"]
 
@@ -73,9 +73,8 @@ def library(block: int) -> ctypes.CDLL | None:
         return None
 
 
-def _library_for(blocks: Blocks) -> ctypes.CDLL | None:
-    block = blocks.q.shape[2]
-    if blocks.q.dtype != torch.float32 or not blocks.q.is_cpu or block % 16:
+def _library_for(q: Tensor, block: int) -> ctypes.CDLL | None:
+    if q.dtype != torch.float32 or not q.is_cpu or block % 16:
         return None
     return library(block)
 
@@ -87,17 +86,45 @@ def _run(function: Any, blocks: Blocks, **tensors: Any) -> None:
     held = {name: given[name].to(_TYPES.get(name, torch.float32)).contiguous() for name in _TENSORS if name in given}
     work = _Work(**{name: x.data_ptr() for name, x in held.items()}, heads=heads, count=count, dim=dim)
 
-    def take_a_share() -> None:
+    def take_a_share(_: int) -> None:
         scratch = blocks.q.new_empty(3 * dim + max(block, count), block)
         function(ctypes.byref(work), ctypes.c_void_p(scratch.data_ptr()))
 
-    if blocks.tokens**2 * heads * dim <= _ALONE:
-        take_a_share()
+    _in_threads(take_a_share, range(torch.get_num_threads()), blocks.tokens**2 * heads * dim)
+
+
+def pack(q: Tensor, k: Tensor, v: Tensor, layout: Layout) -> Blocks:
+    tokens, heads, dim = q.shape
+    _, count, block = layout.queries.shape
+    built = _library_for(q, block)
+    if built is None:
+        return _cpu.pack(q, k, v, layout)
+    sources = [x if x.stride(2) == 1 else x.contiguous() for x in (q, k, v)]
+    queries, keys = (order.int().expand(heads, -1, -1).contiguous() for order in layout[:2])
+    sizes = layout.sizes.int()
+    packed = [q.new_empty(heads, count, block, dim) for _ in sources]
+    means = [q.new_empty(heads, count, dim) for _ in sources]
+
+    def gather(head: int) -> None:
+        for x, slots, blocks, mean in zip(sources, (queries, keys, keys), packed, means, strict=True):
+            arguments = (x[:, head], x.stride(0), slots[head], sizes, count, dim, blocks[head], mean[head])
+            built.gather(*map(_to_c, arguments))
+
+    _in_threads(gather, range(heads), tokens**2 * heads * dim)
+    return Blocks(packed[0], packed[1], packed[2], means[0], means[1], means[2], queries, layout.sizes, tokens)
+
+
+def _to_c(value: Any) -> Any:
+    return ctypes.c_void_p(value.data_ptr()) if torch.is_tensor(value) else ctypes.c_int64(value)
+
+
+def _in_threads(function: Callable[[int], None], items: range, size: int) -> None:
+    if size <= _ALONE:
+        for item in items:
+            function(item)
         return
-    threads = torch.get_num_threads()
-    with ThreadPoolExecutor(threads) as pool:
-        for share in [pool.submit(take_a_share) for _ in range(threads)]:
-            share.result()
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        list(pool.map(function, items))
 
 
 def _new_table(blocks: Blocks) -> Tensor:
@@ -106,7 +133,7 @@ def _new_table(blocks: Blocks) -> Tensor:
 
 
 def biases(blocks: Blocks) -> Tensor:
-    built = _library_for(blocks)
+    built = _library_for(blocks.q, blocks.q.shape[2])
     if built is None:
         return _cpu.biases(blocks)
     table = _new_table(blocks)
@@ -115,7 +142,7 @@ def biases(blocks: Blocks) -> Tensor:
 
 
 def shares(blocks: Blocks, bias: Tensor) -> Tensor:
-    built = _library_for(blocks)
+    built = _library_for(blocks.q, blocks.q.shape[2])
     if built is None:
         return _cpu.shares(blocks, bias)
     table = _new_table(blocks)
@@ -124,7 +151,7 @@ def shares(blocks: Blocks, bias: Tensor) -> Tensor:
 
 
 def anchor(blocks: Blocks, keep: Tensor) -> tuple[Tensor, Tensor]:
-    built = _library_for(blocks)
+    built = _library_for(blocks.q, blocks.q.shape[2])
     if built is None:
         return _cpu.anchor(blocks, keep)
     table = _new_table(blocks)
@@ -134,7 +161,7 @@ def anchor(blocks: Blocks, keep: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def attend(blocks: Blocks, plan: Plan) -> Tensor:
-    built = _library_for(blocks)
+    built = _library_for(blocks.q, blocks.q.shape[2])
     if built is None:
         return _cpu.attend(blocks, plan)
     heads, _, dim = blocks.v_mean.shape

@@ -49,6 +49,9 @@ def test_each_pass_matches_the_reference(target, tokens, heads, dim, block, dens
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(_native, "library", lambda block: build(block, target))
         patch.setattr(_native, "_cpu", None)
+        strided = torch.stack([sharpness * q, k], 1)
+        packed = _native.pack(strided[:, 0], k, v.mT.contiguous().mT, packed_layout(*orders, block))
+        torch.testing.assert_close(packed[:7], blocks[:7], atol=1e-5 * sharpness, rtol=0)
         bias, missed = _native.anchor(blocks, keep)
         assert torch.equal(bias == -torch.inf, keep)
         for got, want in (
