@@ -109,6 +109,7 @@ class Triton:
             planning.shares, (count, heads),
             self._tiles(blocks.q, blocks), self._tiles(blocks.k_mean, blocks, spare), blocks.sizes,
             bias.contiguous(), out, blocks.scale, count, count + spare,
+            maxnreg=168,  # left to itself, ptxas stops at 96 registers on sm_89, and spills
             num_stages=_stages(blocks, 2), **self._shape(blocks),
         )  # fmt: skip
         return out
