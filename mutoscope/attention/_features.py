@@ -40,10 +40,14 @@ def features(q: Tensor, k: Tensor, grid: Grid) -> Tensor:
 
 
 def _smoothness(samples: Tensor, metric: Tensor) -> Tensor:
-    """[sets, 3]: the covariance, under `metric`, of a token and its neighbour along each axis."""
+    """[sets, 3]: the covariance, under `metric`, of a token and its neighbour along each axis.
+
+    It is at most what a step usually changes, or position would split a flat region whose tokens are all the same.
+    """
     samples = samples.unflatten(1, (4, -1))
-    products = (samples[:, 0] @ metric)[:, None] * samples[:, 1:]
-    return products.sum(3).mean(2).clamp(min=0)
+    products = ((samples[:, 0] @ metric)[:, None] * samples).sum(3)
+    change = (products[:, :1] - products[:, 1:]).abs().median(2).values.sqrt()
+    return products[:, 1:].mean(2).clamp(min=0).minimum(change)
 
 
 @functools.lru_cache(4)
