@@ -1,5 +1,7 @@
 """The file that `--shots` names. It is read as a prompt file is, with a shot for each row."""
 
+import difflib
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -7,6 +9,9 @@ from mutoscope.batch.cells import interpret
 from mutoscope.batch.reading import MAX_BYTES, read_rows
 from mutoscope.batch.rows import Row
 from mutoscope.errors import RequestError
+from mutoscope.request import FIELD_NAMES, Shot
+
+log = logging.getLogger(__name__)
 
 
 def read_storyboard(path: Path) -> dict[str, Any]:
@@ -25,8 +30,14 @@ def read_storyboard(path: Path) -> dict[str, Any]:
 
 
 def _fields(row: Row, folder: Path) -> dict[str, Any]:
-    """Other columns are kept, `cut` among them, so that a misspelt one is refused and not dropped."""
     fields, extra, problems = interpret(row, folder)
     if problems:
         raise RequestError(f"{row.where}: {problems[0]}")
-    return fields | {name.lower(): value for name, value in extra.items()}
+    for column, value in extra.items():
+        name = column.lower()
+        # `cut` arrives here. So does a misspelt field, which the request then refuses.
+        if name in FIELD_NAMES or difflib.get_close_matches(name, Shot.model_fields, 1, 0.7):
+            fields[name] = value
+        else:
+            log.warning("%s: %r is no field of a shot, and is ignored.", row.where.capitalize(), column)
+    return fields

@@ -68,12 +68,9 @@ class DriftCorrector:
     def _drift(self, reference: Any, bias: Tone, samples: Samples) -> Tone:
         """What is to be undone at the clip's end."""
         backdrop = _backdrop_of(samples)
-        if backdrop and self._backdrop:
-            change = self._backdrop.change_to(backdrop)
-            shift = np.abs(backdrop.colour - self._backdrop.colour).max()
-            if shift < MAX_DRIFT and np.abs(change.gain - 1).max() < _MAX_GAIN:
-                self._history = self._history[:0]  # all of it is undone now
-                return change
+        if backdrop and self._backdrop and self._backdrop.resembles(backdrop, MAX_DRIFT, _MAX_GAIN):
+            self._history = self._history[:0]  # all of it is undone now
+            return self._backdrop.change_to(backdrop, _MAX_GAIN)
         self._measure(reference, bias, samples)
         drift = self._settle().then(bias)
         self._backdrop = backdrop and backdrop.under(drift.inverse())

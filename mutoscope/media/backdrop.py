@@ -1,5 +1,6 @@
 """A subject on a plain backdrop, where there is too little to track. Values are in levels of 255."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -20,8 +21,15 @@ class Backdrop(NamedTuple):
     def under(self, tone: Tone) -> "Backdrop":
         return Backdrop(tone.apply(self.colour), tone.gain * self.contrast)
 
-    def change_to(self, other: "Backdrop") -> Tone:
-        gain = np.sqrt((other.contrast**2 + _FAINT**2) / (self.contrast**2 + _FAINT**2))
+    def resembles(self, other: "Backdrop", max_shift: float, max_gain: float) -> bool:
+        """Contrast is judged over all channels, since a faint one can change by a large share."""
+        shift = np.abs(other.colour - self.colour).max()
+        gain = math.hypot(*other.contrast, _FAINT) / math.hypot(*self.contrast, _FAINT)
+        return shift < max_shift and abs(gain - 1) < max_gain
+
+    def change_to(self, other: "Backdrop", max_gain: float) -> Tone:
+        gain = np.hypot(other.contrast, _FAINT) / np.hypot(self.contrast, _FAINT)
+        gain = gain.clip(1 - max_gain, 1 + max_gain)
         return Tone(gain, other.colour - gain * self.colour)
 
 

@@ -162,13 +162,19 @@ def test_a_bad_storyboard_names_the_shot(model, fields, hint):
     [
         ("a.json", '[{"prompt": "a", "seconds": 1.5}, {"prompt": "b", "cut": true}]'),
         ("a.yaml", "shots:\n  - prompt: a\n    seconds: 1.5\n  - {prompt: b, cut: yes}\n"),
-        ("a.csv", "Prompt;Seconds;Cut\r\na;1,5;\r\nb;;TRUE\r\n"),
+        ("a.csv", "Prompt;Seconds;Cut;Remarks\r\na;1,5;;wide\r\nb;;TRUE;\r\n"),
     ],
 )
 def test_a_storyboard_is_read_as_a_prompt_file_is(tmp_path, name, text):
     (tmp_path / name).write_text(text)
     shots = parse_request(read_storyboard(tmp_path / name)).shots
     assert [(shot.prompt, shot.seconds, shot.cut) for shot in shots] == [("a", 1.5, False), ("b", None, True)]
+
+
+def test_a_misspelt_column_is_refused(tmp_path):
+    (tmp_path / "a.csv").write_text("prompt,secnds\na,1\n")
+    with pytest.raises(RequestError, match="shot 1: unknown field 'secnds'"):
+        parse_request(read_storyboard(tmp_path / "a.csv"))
 
 
 SHOTS = st.fixed_dictionaries({"prompt": st.just("a"), "num_frames": st.integers(1, 80), "cut": st.booleans()})
