@@ -81,11 +81,12 @@ def test_a_viewer_that_stops_reading_pauses_the_worker_and_loses_nothing(live_se
     small.connect(("127.0.0.1", int(live_server.url.rpartition(":")[2])))
     request = {"prompt": LEFT.prompt, "format": "jpeg", "num_frames": 400, "num_inference_steps": 1}
     with Viewer(live_server, request, sock=small, max_queue=1) as viewer:
+        first_seen = {}
 
-        def still():
-            before = live_server.video(viewer.id)
-            time.sleep(1.3)
-            return before["progress"] == live_server.video(viewer.id)["progress"] > 0 and before
+        def still():  # looks often, since the server drops a viewer that reads nothing for 3 s
+            video = live_server.video(viewer.id)
+            since = first_seen.setdefault(video["progress"], time.monotonic())
+            return video["progress"] > 0 and time.monotonic() - since > 1.3 and video
 
         assert eventually(still)["status"] == "in_progress"
         viewer.until("session.done")
