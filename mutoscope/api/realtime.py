@@ -14,7 +14,8 @@ from mutoscope.api.admission import Admission
 from mutoscope.api.catalogue import Catalogue
 from mutoscope.api.errors import CODES
 from mutoscope.api.keys import matches
-from mutoscope.api.messages import MAX_START_BYTES, Refusal, Start, read
+from mutoscope.api.lobby import Lobby
+from mutoscope.api.messages import Refusal
 from mutoscope.api.session import Session
 from mutoscope.api.viewer import Viewer
 from mutoscope.errors import RequestError
@@ -27,25 +28,13 @@ def realtime_routes(backend: Backend, admission: Admission, catalogue: Catalogue
     """`own_url` is where workers reach this process, which alone holds its viewers."""
     router = APIRouter()
     settings = backend.settings
+    lobby = Lobby(settings)
     sessions: dict[str, Session] = {}
     opening = asyncio.Lock()  # a worker may dial back before its session is on the list
 
-    async def first_message(viewer: Viewer) -> Start:
-        limit = min(MAX_START_BYTES, settings.max_body_bytes)
-        try:
-            async with asyncio.timeout(settings.stream_idle_seconds):
-                kind, fields = await viewer.receive(limit)
-                while kind == "session.ping":
-                    await viewer.send("session.pong")
-                    kind, fields = await viewer.receive(limit)
-        except TimeoutError:
-            raise Refusal("idle_timeout", f"no session.start came in {settings.stream_idle_seconds:g} s") from None
-        if kind != "session.start":
-            raise Refusal("out_of_order", f"the first message must be session.start, not {kind}")
-        return read(Start, fields)
-
-    async def stream(viewer: Viewer) -> dict[str, Any]:
-        start = await first_message(viewer)
+    async def open_session(viewer: Viewer) -> tuple[Session, dict[str, Any]]:
+        """With the fields of `video.start`."""
+        start = await lobby.first_message(viewer)
         way_back = {"url": own_url, "secret": secrets.token_urlsafe(24), "format": start.format}
         async with opening:
             job, position = await run_in_threadpool(admission.stream, start.request_fields(), way_back)
@@ -53,11 +42,15 @@ def realtime_routes(backend: Backend, admission: Admission, catalogue: Catalogue
             steerable = spec.causal is not None or job.request["num_frames"] > spec.frames
             session = Session(backend, viewer, job, start.streaming_pacing, steerable)
             sessions[job.id] = session
+        return session, {"format": start.format, "config": job.request, "queue_position": position}
+
+    async def stream(viewer: Viewer) -> dict[str, Any]:
+        with lobby.place(viewer):
+            session, facts = await open_session(viewer)
+        job = session.job
         try:
             with suppress(WebSocketDisconnect):  # the session finds that out, and cleans up
-                await viewer.send(
-                    "video.start", request_id=job.id, format=start.format, config=job.request, queue_position=position
-                )
+                await viewer.send("video.start", request_id=job.id, **facts)
             return {"request_id": job.id, **await session.run()}
         finally:
             del sessions[job.id]
@@ -106,6 +99,8 @@ def _holds_claim(socket: WebSocket, job: Job | None) -> bool:
 def _describe(error: Exception) -> dict[str, Any]:
     if isinstance(error, HTTPException):
         return {"message": error.detail, "code": CODES[error.status_code]}
-    if isinstance(error, Refusal | RequestError):
-        return {"message": str(error), "code": getattr(error, "code", "invalid_request")}
+    if isinstance(error, RequestError):
+        return {"message": str(error), "code": "invalid_request", "param": error.param}
+    if isinstance(error, Refusal):
+        return {"message": str(error), "code": error.code}
     return {"message": "the server cannot reach or write its database or storage", "code": "unavailable"}

@@ -106,7 +106,8 @@ class Session:
             except Refusal as error:
                 await self._viewer.send("error", message=str(error), code=error.code, fatal=False)
             except RequestError as error:
-                await self._viewer.send("error", message=str(error), code="invalid_request", fatal=False)
+                facts = {"message": str(error), "code": "invalid_request", "param": error.param}
+                await self._viewer.send("error", **facts, fatal=False)
 
     async def _handle(self, kind: str, fields: dict[str, Any]) -> None:
         if kind == "session.ping":
@@ -149,6 +150,8 @@ class Session:
             await asyncio.sleep(0.02)
             job = await self._read_job()
         self._refuse_bad_end(job)
+        if not self._viewer_stopped and self._credit.frames_sent < self.job.request["num_frames"]:
+            raise Refusal("worker_lost", "the stream's worker was stopped; the recording so far is kept")
 
     async def _forward(self, chunk: bytes) -> None:
         facts, data = link.unpack_chunk(chunk)

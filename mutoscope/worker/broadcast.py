@@ -18,6 +18,7 @@ from mutoscope.media.fragments import defragment, fragment_writer
 from mutoscope.media.mp4 import Write
 from mutoscope.media.stills import encode
 from mutoscope.scheduler import link
+from mutoscope.scheduler.jobs import describe_output
 
 
 class _Mark(NamedTuple):
@@ -32,6 +33,7 @@ class Broadcast:
     """Sends frames to the viewer, and passes the viewer's prompts and stop on to `control`."""
 
     def __init__(self, connection: ClientConnection, jpeg: bool, control: Control) -> None:
+        self.output: dict[str, Any] | None = None  # the size and length of what has been made so far
         self._connection = connection
         self._jpeg = jpeg
         self._control = control
@@ -88,6 +90,7 @@ class Broadcast:
                     for frame in frames:
                         self._send(self._mark, 1, encode(frame, "JPEG", quality=90))
                 self._made += len(frames)
+                self.output = describe_output(size, self._made, self._made / fps)
 
             yield write
         defragment(fragments, path)

@@ -4,11 +4,13 @@ import socket
 import subprocess
 import sys
 import time
+from contextlib import ExitStack
 
 import pytest
 from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
+from mutoscope.api.lobby import PLACES
 from mutoscope.media.quality import psnr
 from tests.support.files import ROOT, mutoscope, read_video
 from tests.support.server import QUICK, eventually
@@ -119,6 +121,22 @@ def test_a_bad_first_message_gets_an_error(server, message, code, hint):
         viewer.socket.send(message)
         error = viewer.next()
     assert (error["type"], error["code"], error["fatal"]) == ("error", code, True) and hint in error["message"]
+
+
+def test_a_refusal_names_its_field(server):
+    with Viewer(server) as viewer:
+        viewer.send("session.start", prompt="a", size="3x3")
+        assert viewer.next()["param"] == "size"
+
+
+def test_silent_sockets_are_bounded_and_keep_no_viewer_out(server):
+    with ExitStack() as stack:
+        silent = [stack.enter_context(Viewer(server)) for _ in range(PLACES + 3)]
+        with Viewer(server, QUICK) as viewer:
+            viewer.until("session.done")
+        assert [dropped.next()["code"] for dropped in silent[:4]] == ["too_many_connections"] * 4
+        silent[4].send("session.ping")
+        assert silent[4].next()["type"] == "session.pong"
 
 
 def test_a_bad_later_message_gets_an_error_and_the_stream_goes_on(live_server):
