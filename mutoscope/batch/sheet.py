@@ -1,7 +1,9 @@
 """The contact sheet, `index.html`. It has no script, and opens straight from the folder."""
 
+from collections.abc import Sequence
 from html import escape
-from pathlib import Path
+from pathlib import Path, PurePath
+from typing import Any
 from urllib.parse import quote
 
 from mutoscope.batch.manifest import Record
@@ -18,10 +20,12 @@ _HEAD = f"""<!doctype html>
 <title>Mutoscope batch</title>
 <style>
 :root {{ color-scheme: light dark; font: 15px/1.4 system-ui, sans-serif; }}
-main {{ display: grid; grid-template-columns: repeat(auto-fill, minmax(260px, 1fr)); gap: 1.2rem; }}
+section {{ display: grid; grid-template-columns: repeat(auto-fill, minmax(260px, 1fr)); gap: 1.2rem; }}
 figure {{ margin: 0; overflow-wrap: anywhere; content-visibility: auto; }}
-video, .none {{ width: 100%; aspect-ratio: 16 / 9; background: #26262a; border-radius: 6px; }}
-.none {{ display: grid; place-items: center; box-sizing: border-box; padding: 1rem; color: #ffb4ab; }}
+p {{ margin: 0.2rem 0; }}
+video, img, .none {{ width: 100%; aspect-ratio: 16 / 9; object-fit: contain; background: #26262a; border-radius: 6px; }}
+.none {{ display: grid; place-items: center; box-sizing: border-box; padding: 1rem; color: #ccc; }}
+.failed {{ color: #ffb4ab; }}
 small {{ display: block; opacity: 0.7; }}
 </style>
 """
@@ -33,27 +37,55 @@ def may_write(folder: Path) -> bool:
     return not path.exists() or (path.is_file() and _MARK.encode() in path.read_bytes()[:500])
 
 
-def write(folder: Path, entries: list[tuple[Item, Record | None]]) -> None:
+def write(folder: Path, entries: list[tuple[Item, Record | None]], earlier: Sequence[Record] = ()) -> None:
+    """`earlier` has the records of the videos that other batches left in the folder."""
+    if not may_write(folder):
+        return
     done = sum(record is not None and record["status"] == "completed" for _, record in entries)
-    figures = "\n".join(_figure(*entry, preload=n < _PRELOADED) for n, entry in enumerate(entries))
-    if may_write(folder):
-        with atomic(folder / NAME) as partial:
-            page = f"{_HEAD}<h1>{done} of {len(entries)} videos</h1>\n<main>\n{figures}\n</main>\n"
-            partial.write_text(page, encoding="utf-8", errors="replace")
+    figures = [
+        _figure(item.where, item.output, item.settings, record, preload=number < _PRELOADED)
+        for number, (item, record) in enumerate(entries)
+    ]
+    page = _HEAD + _section(f"<h1>{done} of {len(entries)} videos</h1>", figures)
+    if earlier:
+        figures = [
+            _figure(record["output"], record["output"], record, record, preload=number < _PRELOADED)
+            for number, record in enumerate(earlier, len(entries))
+        ]
+        page += _section(f"<h2>{len(earlier)} from earlier batches</h2>", figures)
+    with atomic(folder / NAME) as partial:
+        partial.write_text(page, encoding="utf-8", errors="replace")
 
 
-def _figure(item: Item, record: Record | None, preload: bool) -> str:
-    if record and record["status"] == "completed":
-        load = "metadata" if preload else "none"
-        picture = f'<video src="./{quote(item.output)}" controls loop muted preload="{load}"></video>'
+def _section(heading: str, figures: list[str]) -> str:
+    return "\n".join([heading, "<section>", *figures, "</section>", ""])
+
+
+def _figure(label: str, output: str, settings: dict[str, Any], record: Record | None, preload: bool) -> str:
+    if record is None:
+        picture = '<div class="none">Not rendered yet</div>'
+    elif record["status"] == "completed":
+        picture = _picture(output, preload)
     else:
-        reason = record["error"]["message"] if record else "Not rendered yet"
-        picture = f'<div class="none">{escape(reason)}</div>'
-    settings = item.settings
-    facts = [f"{item.where} · {settings['size']} · {settings['seconds']:.3g} s · seed {settings['seed']}"]
+        picture = f'<div class="none failed">{escape(record["error"]["message"])}</div>'
+    facts = f"{settings['size']} · {settings['seconds']:.3g} s · seed {settings['seed']}"
+    notes = [f"<bdi>{escape(label)}</bdi> · {escape(facts)}"]
     if record:
-        facts += record.get("warnings", [])[:3]
-    notes = "".join(f"<small>{escape(fact)}</small>" for fact in facts)
-    shots = [shot["prompt"] for shot in settings["shots"] or ()]
-    prompts = escape(" → ".join(shots or [settings["prompt"], *settings["prompts"]]))
-    return f"<figure>{picture}<figcaption>{prompts}{notes}</figcaption></figure>"
+        notes += map(escape, record.get("warnings", [])[:3])
+    shots = [shot["prompt"] for shot in settings.get("shots") or ()]  # version 0.1 wrote none
+    prompts = shots or [settings["prompt"], *settings["prompts"]]
+    # Each has a line of its own, since one may run right to left and the next not.
+    caption = "".join(f'<p dir="auto">{escape(prompt)}</p>' for prompt in prompts)
+    caption += "".join(f"<small>{note}</small>" for note in notes)
+    return f"<figure>{picture}<figcaption>{caption}</figcaption></figure>"
+
+
+def _picture(output: str, preload: bool) -> str:
+    address = f"./{quote(output)}"
+    suffix = PurePath(output).suffix.lower()
+    if suffix in (".mp4", ".webm"):
+        load = "metadata" if preload else "none"
+        return f'<video src="{address}" controls loop muted preload="{load}"></video>'
+    if suffix in (".gif", ".webp"):
+        return f'<img src="{address}" alt="" loading="lazy">'
+    return f'<a class="none" href="{address}">A browser cannot play this format. Open the file</a>'
