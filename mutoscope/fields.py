@@ -31,7 +31,8 @@ def field_table(model: type[BaseModel]) -> dict[str, FieldFacts]:
         flag = extra.get("x-flag")
         aliases = tuple(extra.get("x-aliases", ()))
         if flag:  # a prompt file's column may be named after the flag
-            aliases += (flag.removeprefix("--").replace("-", "_"),)
+            name_when_on = flag.partition("/")[0]
+            aliases += (name_when_on.removeprefix("--").replace("-", "_"),)
         table[name] = FieldFacts(_kind(field.annotation), flag, field.description or "", aliases)
     return table
 

@@ -12,10 +12,28 @@ from typing import Annotated, Any, Literal, Self, cast
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from mutoscope.errors import RequestError
-from mutoscope.fields import field_table, fields_of_kind, option
-from mutoscope.values import Guidance, Image, Number, Prompt, Seed, Share, Side, Size, Text, Whole
+from mutoscope.fields import field_table, option
+from mutoscope.values import (
+    MAX_FPS,
+    File,
+    Guidance,
+    Image,
+    Metadata,
+    Number,
+    Prompt,
+    Seed,
+    Share,
+    Side,
+    Size,
+    Text,
+    Whole,
+)
 
 SamplerName = Literal["checkpoint", "euler", "renoise"]
+OutputFormat = Literal["mp4", "webm", "gif", "webp", "mov", "png"]
+IMAGES = ("input_reference", "last_image")  # a shot may have these too
+VIDEOS = ("input_video", "control_video", "mask")  # a mask may also be an image
+FILES = (*IMAGES, *VIDEOS, "reference_images")
 _CLOSE = 0.72  # how like a known name an unknown one must be, for a suggestion
 _TARGETS = {"all": "both", "transformer": "high", "high_noise": "high", "transformer_2": "low", "low_noise": "low"}
 
@@ -80,6 +98,7 @@ def _listed(value: Any) -> Any:
 
 Prompts = Annotated[list[Prompt], BeforeValidator(_listed)]
 Loras = Annotated[list[Lora], BeforeValidator(_listed)]
+Images = Annotated[list[Image], BeforeValidator(_listed)]
 
 
 class VideoRequest(BaseModel):
@@ -100,7 +119,7 @@ class VideoRequest(BaseModel):
     height: Side | None = None
     seconds: Number | None = option(None, "--seconds", "Length in seconds.", ["duration"], gt=0, le=1e6)
     num_frames: Whole | None = option(None, "--frames", "Length in frames.", ge=1, le=10**9)
-    fps: Number | None = option(None, "--fps", "Playback rate.", ge=1, le=240)
+    fps: Number | None = option(None, "--fps", "Playback rate.", ge=1, le=MAX_FPS)
 
     seed: Seed = option(None, "--seed", "Drawn and reported when unset, or -1.")
     num_inference_steps: Whole | None = option(None, "--steps", "Denoising steps.", ge=1, le=1000)
@@ -113,6 +132,29 @@ class VideoRequest(BaseModel):
     last_image: Image | None = option(None, "--last-image", "The last frame.", repr=False)
     lora: Loras = option(
         [], "--lora", "NAME[:SCALE][:high|low]: a file, or a name in --lora-dir. Repeats.", max_length=16
+    )
+
+    input_video: File | None = option(None, "--video", "A video to restyle.", repr=False)
+    strength: Number | None = option(
+        None, "--strength", "How far a restyle goes: near 0 keeps the video, 1 starts from noise.", ge=0, le=1
+    )
+    control_video: File | None = option(None, "--control", "VACE: a pose, depth or other video to follow.", repr=False)
+    mask: File | None = option(None, "--mask", "VACE: an image or video. White is made anew, black kept.", repr=False)
+    reference_images: Images | None = option(
+        None, "--reference", "VACE: a subject to show. Repeats.", max_length=8, repr=False
+    )
+    control_scale: Number | None = option(None, "--control-scale", "VACE: the control's weight.", ge=0, le=100)
+
+    output_fps: Number | None = option(
+        None, "--output-fps", "Interpolate to this rate, at the same length.", ge=1, le=MAX_FPS
+    )
+    enable_frame_interpolation: bool | None = option(None, "--enable-frame-interpolation", "Double the rate.")
+    frame_interpolation_exp: Whole | None = option(
+        None, "--frame-interpolation-exp", "Double the rate so many times.", ge=1, le=7
+    )
+    output_format: OutputFormat | None = option(None, "--output-format", "mp4, webm, gif, webp, mov or png.")
+    embed_settings: bool | None = option(
+        None, "--embed-settings/--no-embed-settings", "Keep the settings in the video's file. On by default."
     )
 
     step_cache: bool = option(False, "--step-cache", "Skip steps that change little.")
@@ -131,6 +173,8 @@ class VideoRequest(BaseModel):
     )
     drift_correction: Number = option(1.0, "--drift-correction", "From 0 (off) to 1, the default.", ge=0, le=1)
     priority: Whole = Field(0, ge=-1000, le=1000)
+    metadata: Metadata | None = option(None, "--metadata", "A JSON object of your own, kept and given back.")
+    user: Text | None = option(None, "--user", "Whom it is for; kept and given back.", max_length=256)
 
     @model_validator(mode="before")
     @classmethod
@@ -143,6 +187,8 @@ class VideoRequest(BaseModel):
                 hint = f"; did you mean {nearest!r}?" if nearest else ""
                 raise RequestError(f"unknown field{hint}", _shown(name))
         given = {name: value for name, value in fields.items() if value is not None}
+        if given.get("reference_images") in ([], ()):
+            del given["reference_images"]
         if "prompt" not in given and "shots" in given:
             given["prompt"] = _first_prompt(given["shots"])
         prompts = _listed(given.get("prompts", []))
@@ -181,26 +227,39 @@ class VideoRequest(BaseModel):
         return parse_request(dict(self) | changes)
 
     def _images(self) -> dict[str, Image]:
-        """By field. A shot's are named like `shots.0.input_reference`."""
+        """By field. Those in lists are named like `shots.0.input_reference` and `reference_images.0`."""
         images = {field: getattr(self, field) for field in IMAGES}
         for number, shot in enumerate(self.shots or ()):
             images |= {f"shots.{number}.{field}": getattr(shot, field) for field in IMAGES}
+        for number, image in enumerate(self.reference_images or ()):
+            images[f"reference_images.{number}"] = image
         return {name: source for name, source in images.items() if source is not None}
 
-    def _with_images(self, images: Mapping[str, Image]) -> Self:
-        """A copy with these in place of those that `_images` names so."""
-        changes: dict[str, Any] = {field: images[field] for field in IMAGES if field in images}
+    def _videos(self) -> dict[str, File]:
+        return {field: getattr(self, field) for field in VIDEOS if getattr(self, field) is not None}
+
+    def _inputs(self) -> dict[str, File]:
+        """Every file that it is made from."""
+        return self._images() | self._videos()
+
+    def _with_inputs(self, files: Mapping[str, File]) -> Self:
+        """A copy with these in place of those that `_inputs` names so."""
+        changes: dict[str, Any] = {field: files[field] for field in (*IMAGES, *VIDEOS) if field in files}
+        if self.reference_images:
+            numbered = enumerate(self.reference_images)
+            changes["reference_images"] = [files.get(f"reference_images.{number}", old) for number, old in numbered]
         if self.shots:
             changes["shots"] = []
             for number, shot in enumerate(self.shots):
                 names = {field: f"shots.{number}.{field}" for field in IMAGES}
-                own = {field: images[name] for field, name in names.items() if name in images}
+                own = {field: files[name] for field, name in names.items() if name in files}
                 changes["shots"].append(shot.model_copy(update=own))
         return self.model_copy(update=changes)
 
+    _with_images = _with_inputs
+
 
 FIELDS = field_table(VideoRequest)
-IMAGES = fields_of_kind(VideoRequest, "file")
 # Every name by which a field is known, its own included.
 FIELD_NAMES = {alias: field for field, facts in FIELDS.items() for alias in (*facts.aliases, field)}
 
@@ -224,12 +283,12 @@ class ResolvedRequest(VideoRequest):
     sampler: SamplerName
 
     def _settings(self) -> dict[str, Any]:
-        """As JSON, with an image's digest in place of its bytes."""
-        names = {field: _image_name(source) for field, source in self._images().items()}
-        return self._with_images(names).model_dump(mode="json")
+        """As JSON, with a file's digest in place of its bytes."""
+        names = {field: _file_name(source) for field, source in self._inputs().items()}
+        return self._with_inputs(names).model_dump(mode="json")
 
 
-def _image_name(source: Image) -> str:
+def _file_name(source: File) -> str:
     if isinstance(source, str) and source.startswith("data:"):
         source = source.encode(errors="replace")
     if isinstance(source, bytes):

@@ -5,29 +5,23 @@ import json
 import logging
 import math
 import secrets
-import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, suppress
-from pathlib import Path
-from typing import Any, NamedTuple, cast
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 from sqlalchemy.exc import IntegrityError
 from starlette.exceptions import HTTPException
 
 from mutoscope.api.catalogue import Catalogue
-from mutoscope.api.uploads import parse_uploaded, upload
+from mutoscope.api.drafts import Drafts, Files, Kind
 from mutoscope.errors import RequestError
-from mutoscope.media.source import probe
-from mutoscope.models.extension import last_prompt, resolve_extension
 from mutoscope.models.lora_folder import find_lora
-from mutoscope.models.resolve import resolve
-from mutoscope.request import ResolvedRequest, VideoRequest
+from mutoscope.request import VIDEOS, ResolvedRequest
 from mutoscope.scheduler.backend import Backend
 from mutoscope.scheduler.jobs import Job, describe_output, new_id
-from mutoscope.scheduler.storage import attempt_key
 
 log = logging.getLogger(__name__)
-Files = dict[str, bytes | Path]
+_STORED_LABELS = {"video": False, "extension": True}  # as in the digests of version 1
 
 
 class Admitted(NamedTuple):
@@ -38,76 +32,28 @@ class Admitted(NamedTuple):
 class Admission:
     def __init__(self, backend: Backend, catalogue: Catalogue) -> None:
         self._backend = backend
-        self._catalogue = catalogue
+        self._drafts = Drafts(backend, catalogue)
         self._settings = backend.settings
 
-    def submit(self, fields: dict[str, Any], key: str | None = None, extension: bool = False) -> Admitted:
+    def submit(self, fields: dict[str, Any], key: str | None = None, kind: Kind = "video") -> Admitted:
         """With an idempotency key that has been seen, the job that it made."""
         columns = {}
         if key is not None:
-            columns = {"idempotency_key": key, "body_digest": _digest(extension, fields)}
+            columns = {"idempotency_key": key, "body_digest": _digest(kind, fields)}
             earlier = self._backend.jobs.by_key(key)
             if earlier:
                 return _replayed(earlier, columns["body_digest"])
         try:
-            if extension:
-                return self._extension(fields, columns)
-            return self._video(fields, columns)
+            with self._drafts.draft(kind, fields, self._job) as draft:
+                return self._commit(draft.request, draft.files, columns | draft.columns)
         except IntegrityError:  # the same key, at the same moment
             return _replayed(self._backend.jobs.by_key(str(key)), columns["body_digest"])
 
     def stream(self, fields: dict[str, Any], link: dict[str, str]) -> Admitted:
-        request = parse_uploaded(fields)
-        spec = self._catalogue.find(request.model)
-        if spec.endless and not (request.seconds or request.num_frames or request.shots):
-            request = request.model_copy(update={"seconds": self._settings.max_stream_seconds})
-        return self._commit(resolve(spec, request), {}, {"stream": link})
+        with self._drafts.draft("stream", fields, self._job) as draft:
+            return self._commit(draft.request, draft.files, {"stream": link})
 
-    def _video(self, fields: dict[str, Any], columns: dict[str, Any]) -> Admitted:
-        request = parse_uploaded(_without(fields, "reuse"))
-        files: Files = {}
-        if fields.get("reuse") is not None:
-            earlier = self._job(fields["reuse"])
-            if not (request.shots and earlier.request.get("shots")):
-                raise RequestError("both this request and the video that it names must have shots", "reuse")
-            request = _inherit(request, earlier)
-            if request.seed is None:
-                request = request.model_copy(update={"seed": earlier.request["seed"]})
-            files["reuse"] = earlier.id.encode()
-        return self._commit(resolve(self._catalogue.find(request.model), request), files, columns)
-
-    def _extension(self, fields: dict[str, Any], columns: dict[str, Any]) -> Admitted:
-        storage = self._backend.storage
-        video = fields.get("video")
-        request = parse_uploaded(_without(fields, "video"))
-        files: Files = {}
-        prompt = None
-        with ExitStack() as stack:
-            if isinstance(video, dict) or (isinstance(video, str) and video.startswith("video_")):
-                parent = self._job(video)
-                if parent.status != "completed":
-                    raise RequestError(f"{parent.id} cannot be extended: its status is {parent.status}", "video")
-                request = _inherit(request, parent)
-                prompt = last_prompt(parent.request)
-                path = stack.enter_context(storage.as_file(attempt_key(parent, "video.mp4")))
-                files["source.png"] = storage.read(attempt_key(parent, "last.png"))
-            elif video is None:
-                raise RequestError('is required: an upload, or {"id": "video_..."}', "video")
-            else:
-                path = Path(stack.enter_context(tempfile.TemporaryDirectory()), "upload")
-                path.write_bytes(upload(video, "video"))
-            files["source"] = path  # the job gets its own copy, so that deleting the original cannot break it
-
-            spec = self._catalogue.find(request.model)
-            source = probe(path, self._settings.upload_decode_seconds)
-            resolved, added = resolve_extension(spec, request, source)
-            output = describe_output(source.size, source.frames + added, source.seconds + float(added / source.rate))
-            origin = {"prompt": prompt, "added": added}
-            return self._commit(resolved, files, columns | {"origin": origin, "output": output})
-
-    def _job(self, reference: Any) -> Job:
-        """From an id, or an object that has one."""
-        job_id = str(reference.get("id") if isinstance(reference, dict) else reference)
+    def _job(self, job_id: str) -> Job:
         job = self._backend.jobs.get(job_id)
         if job is None:
             raise HTTPException(404, f"there is no video {job_id[:80]!r}")
@@ -121,7 +67,6 @@ class Admission:
         if ahead + behind >= self._settings.max_queue:
             full = f"the queue is full, at {self._settings.max_queue} jobs; try again when some have finished"
             raise HTTPException(429, full, {"retry-after": "1"})
-        files = files | cast(Files, request._images())
         if files:
             backend.jobs.reserve(job_id)
         try:
@@ -163,38 +108,25 @@ class Admission:
                 raise RequestError(f"this server takes at most {limit:.10g} {unit}, not {amount:.10g}", field)
 
 
-def _digest(extension: bool, fields: dict[str, Any]) -> str:
+def _digest(kind: Kind, fields: dict[str, Any]) -> str:
+    label = _STORED_LABELS.get(kind, kind)
     digest = hashlib.sha256()
-    for piece in _json_pieces(extension, fields):
+    for piece in _json_pieces(label, fields):
         digest.update(piece.encode())
     return digest.hexdigest()
 
 
-def _json_pieces(extension: bool, fields: dict[str, Any]) -> Iterator[str]:
+def _json_pieces(label: bool | str, fields: dict[str, Any]) -> Iterator[str]:
     """The JSON of both. A video's data URL is written a piece at a time, so that it holds up no other thread."""
     encoder = json.JSONEncoder(sort_keys=True, default=lambda data: hashlib.sha256(data).hexdigest())
-    video = fields.get("video")
-    if not isinstance(video, str):
-        yield encoder.encode([extension, fields])
-        return
+    videos = [name for name in sorted(("video", *VIDEOS)) if isinstance(fields.get(name), str)]
     marker = secrets.token_hex(16)
-    before, _, after = encoder.encode([extension, fields | {"video": marker}]).partition(marker)
-    yield before
-    for at in range(0, len(video), 2**20):
-        yield json.dumps(video[at : at + 2**20])[1:-1]
-    yield after
-
-
-def _without(fields: dict[str, Any], name: str) -> dict[str, Any]:
-    return {key: value for key, value in fields.items() if key != name}
-
-
-def _inherit(request: VideoRequest, parent: Job) -> VideoRequest:
-    """A job is followed by its own model, at its own size and rate, unless the request says otherwise."""
-    if request.model not in (None, parent.model):
-        return request
-    size = request._size() or parent.request["size"]
-    return request.model_copy(update={"model": parent.model, "size": size, "fps": request.fps or parent.request["fps"]})
+    first, *rest = encoder.encode([label, fields | dict.fromkeys(videos, marker)]).split(marker)
+    yield first
+    for name, after in zip(videos, rest, strict=True):
+        for at in range(0, len(fields[name]), 2**20):
+            yield json.dumps(fields[name][at : at + 2**20])[1:-1]
+        yield after
 
 
 def _replayed(job: Job | None, digest: str) -> Admitted:

@@ -4,7 +4,7 @@ from typing import Any
 
 from mutoscope.errors import RequestError
 from mutoscope.media.images import from_data_url
-from mutoscope.request import IMAGES, VideoRequest, parse_request
+from mutoscope.request import IMAGES, VIDEOS, VideoRequest, parse_request
 
 
 def parse_uploaded(fields: dict[str, Any]) -> VideoRequest:
@@ -26,4 +26,12 @@ def upload(value: Any, field: str) -> bytes:
 
 
 def _with_bytes(fields: dict[str, Any]) -> dict[str, Any]:
-    return fields | {name: upload(fields[name], name) for name in IMAGES if fields.get(name) is not None}
+    files: dict[str, Any] = {}
+    for name in (*IMAGES, *VIDEOS):
+        if fields.get(name) is not None:
+            files[name] = upload(fields[name], name)
+    references = fields.get("reference_images")
+    if references is not None:
+        listed = references if isinstance(references, list) else [references]
+        files["reference_images"] = [upload(image, "reference_images") for image in listed]
+    return fields | files

@@ -12,16 +12,17 @@ from sqlalchemy.exc import OperationalError
 from mutoscope.api.admission import Admission
 from mutoscope.api.bodies import Body, read_fields, spooled
 from mutoscope.api.content import MEDIA_TYPES, Variant, content
+from mutoscope.api.drafts import Kind
 from mutoscope.api.presenter import Presenter
 from mutoscope.models.hub import first_line
 from mutoscope.objects import VideoDeleted, VideoList, VideoObject
-from mutoscope.request import IMAGES
+from mutoscope.request import FILES
 from mutoscope.scheduler.backend import Backend
 from mutoscope.scheduler.records import Job
 
 log = logging.getLogger(__name__)
 IdempotencyKey = Annotated[str | None, Header(min_length=1, max_length=255, pattern="^[ -~]*$")]
-_MAY_HOLD_FILES = {*IMAGES, "shots", "video"}
+_MAY_HOLD_FILES = {*FILES, "shots", "video", "from"}
 
 
 def _body(schema: str) -> dict[str, Any]:
@@ -44,25 +45,25 @@ def video_routes(backend: Backend, admission: Admission) -> APIRouter:
             raise HTTPException(404, f"there is no video {video_id[:80]!r}")
         return job
 
-    async def admit(request: Request, key: str | None, extension: bool) -> VideoObject:
+    async def admit(request: Request, key: str | None, kind: Kind) -> VideoObject:
         async with spooled(request) as body:
             if not body.is_large:
-                return await submit(body, key, extension)
+                return await submit(body, key, kind)
             async with large_bodies:
-                return await submit(body, key, extension)
+                return await submit(body, key, kind)
 
-    async def submit(body: Body, key: str | None, extension: bool) -> VideoObject:
+    async def submit(body: Body, key: str | None, kind: Kind) -> VideoObject:
         fields = await read_fields(body)
         threads = upload_threads if fields.keys() & _MAY_HOLD_FILES else None
-        return await to_thread.run_sync(lambda: present(*admission.submit(fields, key, extension)), limiter=threads)
+        return await to_thread.run_sync(lambda: present(*admission.submit(fields, key, kind)), limiter=threads)
 
     @router.post("", openapi_extra=_body("VideoRequest"))
     async def create(request: Request, idempotency_key: IdempotencyKey = None) -> VideoObject:
-        return await admit(request, idempotency_key, extension=False)
+        return await admit(request, idempotency_key, "video")
 
     @router.post("/extensions", openapi_extra=_body("ExtensionRequest"))
     async def extend(request: Request, idempotency_key: IdempotencyKey = None) -> VideoObject:
-        return await admit(request, idempotency_key, extension=True)
+        return await admit(request, idempotency_key, "extension")
 
     @router.get("")
     def list_videos(

@@ -5,10 +5,11 @@ import json
 from typing import Any
 
 from mutoscope.pipeline.conditioning import Clip
-from mutoscope.request import ResolvedRequest
+from mutoscope.request import FILES, ResolvedRequest
 
 # The clip has its own, or they leave it as it is. So clips survive a change of length, or of a later prompt.
-_LEFT_OUT = {"prompt", "prompts", "shots", "seconds", "num_frames", "priority", "input_reference", "last_image"}
+_LEFT_OUT = {"prompt", "prompts", "shots", "seconds", "num_frames", *FILES}
+_LEFT_OUT |= {"priority", "metadata", "user", "output_fps", "output_format", "embed_settings"}
 # Any other field counts only while it is set, so that a new one changes no key.
 _COUNTED_WHEN_UNSET = {"guidance_scale_2", "attention_tolerance"}
 

@@ -10,7 +10,7 @@ from mutoscope.models.lookup import known_model
 from mutoscope.models.plan import context_frames
 from mutoscope.models.spec import ModelSpec
 from mutoscope.request import ResolvedRequest, VideoRequest, draw_seed
-from mutoscope.values import MAX_SIDE
+from mutoscope.values import MAX_FPS, MAX_SIDE
 
 
 def is_named(spec: ModelSpec, name: str) -> bool:
@@ -59,8 +59,24 @@ def resolve(spec: ModelSpec, request: VideoRequest, continuing: bool = False) ->
         "num_frames": frames,
         "seconds": frames / fps,
         "shots": shots,
+        "output_fps": _output_fps(request, fps),
+        "enable_frame_interpolation": None,
+        "frame_interpolation_exp": None,
     }
     return ResolvedRequest.model_validate(defaults | request.model_dump(exclude_none=True) | derived)
+
+
+def _output_fps(request: VideoRequest, fps: float) -> float | None:
+    """Also from SGLang's two fields, which count doublings."""
+    enabled = request.enable_frame_interpolation
+    if enabled is False or not (enabled or request.frame_interpolation_exp):
+        return request.output_fps
+    rate = fps * 2 ** (request.frame_interpolation_exp or 1)
+    if request.output_fps not in (None, rate):
+        raise RequestError(f"frame interpolation asks for {rate:g} fps; give one or the other", "output_fps")
+    if rate > MAX_FPS:
+        raise RequestError(f"comes to {rate:g} fps, and the most is {MAX_FPS}", "frame_interpolation_exp")
+    return rate
 
 
 def _size(spec: ModelSpec, request: VideoRequest) -> tuple[int, int]:

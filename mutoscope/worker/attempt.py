@@ -4,24 +4,17 @@ import functools
 import logging
 import tempfile
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from sqlalchemy.exc import SQLAlchemyError
 
 from mutoscope.control import Control
 from mutoscope.engine import Engine
 from mutoscope.errors import ModelError, RenderError, RequestError, explain
 from mutoscope.events import ClipDone, Event, Frames, Pixels, Preview, Progress
-from mutoscope.extend.origin import Continuation, Origin
-from mutoscope.media.images import read_image
-from mutoscope.media.source import probe
 from mutoscope.media.stills import encode
-from mutoscope.models.lora_folder import find_lora
-from mutoscope.models.plan import context_frames
 from mutoscope.rendering import render_to_file
 from mutoscope.report import Report
 from mutoscope.request import ResolvedRequest
@@ -31,6 +24,7 @@ from mutoscope.scheduler.storage import attempt_key
 from mutoscope.worker import publishing
 from mutoscope.worker.broadcast import Broadcast, dial_back
 from mutoscope.worker.clips import JobClips
+from mutoscope.worker.inputs import job_continuation, job_request, stored_request
 
 log = logging.getLogger(__name__)
 _WRITE_INTERVAL = 0.05  # steps quicker than this share a write
@@ -79,43 +73,24 @@ class Attempt:
                 self._storage.remove_leftovers(job)
 
     def _render(self, path: Path) -> Report:
-        request = self._request()
+        with job_request(self._backend, self._job) as request:
+            report = self._render_request(request, path)
+        report["settings"] = stored_request(self._job)._settings()  # which names no file of this machine
+        return report
+
+    def _render_request(self, request: ResolvedRequest, path: Path) -> Report:
         render = functools.partial(render_to_file, self._engine, request, path, self._control, on_event=self._on_event)
         if self._job.stream:
             with dial_back(self._job.id, self._job.token, self._job.stream, self._control) as broadcast:
                 self._broadcast = broadcast
                 broadcast.begin_block()
                 return render(resume=False, writer=broadcast.writer)
-        with self._continuation(request) as continuation:
+        with job_continuation(self._backend, self._job, self._engine.spec) as continuation:
             return render(extend=continuation, resume=self._clips(request), preview_interval=_PREVIEW_INTERVAL)
-
-    def _request(self) -> ResolvedRequest:
-        request = ResolvedRequest.model_validate(self._job.request)
-        images = {name: self._storage.read(f"{self._job.id}/{name}") for name in request._images()}
-        request = request._with_images(images)
-        for lora in request.lora:  # the engine would also take a path
-            find_lora(lora.name, self._backend.settings.lora_dir, paths=False)
-        return request
 
     def _clips(self, request: ResolvedRequest) -> JobClips:
         earlier = self._storage.find(f"{self._job.id}/reuse") if request.shots else None
         return JobClips(self._storage, self._job.id, earlier.decode() if earlier else None)
-
-    @contextmanager
-    def _continuation(self, request: ResolvedRequest) -> Iterator[Continuation | None]:
-        job = self._job
-        if not job.origin:
-            yield None
-            return
-        seconds = self._backend.settings.upload_decode_seconds
-        with self._storage.as_file(f"{job.id}/source") as path:
-            source = probe(path, seconds)
-            frames = source.last_frames(context_frames(self._engine.spec, request), seconds, request.fps)
-            lossless = self._storage.find(f"{job.id}/source.png")
-            if lossless:
-                frames[-1] = np.asarray(read_image(lossless, "video"))
-            origin = Origin(frames, job.origin["prompt"], job.origin.get("anchor"))
-            yield Continuation(source, job.origin["added"], origin)
 
     def _on_event(self, event: Event) -> None:
         if isinstance(event, Progress):
