@@ -35,7 +35,8 @@ class SparsePolicy:
     ) -> None:
         self.fidelity = fidelity or Fidelity()
         self._schedule = Schedule(steps, levels, fresh_noise)
-        self._dense_layers = min(1, layers - 1)
+        # A stack's first layer stays dense. VACE's control blocks are numbered on from the main ones.
+        self._dense_layers = (0, layers) if layers > 1 else ()
         self._density = density
         self._tolerance = tolerance
         self._int8 = int8
@@ -48,7 +49,7 @@ class SparsePolicy:
         self._probe_every = min(PROBE_EVERY, steps - self._schedule.dense_steps or PROBE_EVERY)
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, site: Site) -> Tensor:
-        if site.step < self._schedule.dense_steps or site.layer < self._dense_layers:
+        if site.step < self._schedule.dense_steps or site.layer in self._dense_layers:
             self.fidelity.dense_calls += len(q)
             return self._dense(q, k, v, site)
         self._expire(site)

@@ -35,6 +35,8 @@ _WAN_TRANSFORMER: Rules = (
     (r"\.norm3\.", ".norm2."),
     (r"\.ffn\.0\.", ".ffn.net.0.proj."),
     (r"\.ffn\.2\.", ".ffn.net.2."),
+    (r"\.before_proj\.", ".proj_in."),
+    (r"\.after_proj\.", ".proj_out."),
 )
 _WAN_T5: Rules = (
     (r"^token_embedding\.", "shared."),

@@ -9,13 +9,15 @@ from mutoscope.errors import ModelError
 from mutoscope.models.headers import Entries, read_header
 from mutoscope.models.hub import read_config
 from mutoscope.models.layouts import split_components
-from mutoscope.models.shapes import Config, transformer_config, transformer_dims
+from mutoscope.models.shapes import Config, control_blocks, transformer_config, transformer_dims
 from mutoscope.models.sources import components_in
 from mutoscope.models.spec import Dims, ModelSpec
 from mutoscope.models.table import FASTWAN_LEVELS, MODELS
 
 log = logging.getLogger(__name__)
 _WAN_MODULES = {"patch_embedding", "condition_embedder", "blocks", "proj_out", "scale_shift_table", "scaled_fp8"}
+_VACE_MODULES = {"vace_patch_embedding", "vace_blocks"}
+_TRANSFORMERS = ("WanTransformer3DModel", "WanVACETransformer3DModel")
 
 
 class Shape(NamedTuple):
@@ -28,9 +30,12 @@ class Shape(NamedTuple):
     text: int
     clip_vision: bool
     two_images: bool
+    control_blocks: int = 0
 
     def __str__(self) -> str:
         words = f"width {self.width}, {self.layers} layers, {self.channels} input channels"
+        if self.control_blocks:
+            words += f", {self.control_blocks} VACE control blocks"
         if self.two_images:
             return f"{words}, CLIP for two images"
         if self.clip_vision:
@@ -38,24 +43,26 @@ class Shape(NamedTuple):
         return words
 
 
-def _shape(dims: Dims, clip_vision: bool, two_images: bool) -> Shape:
+def _shape(dims: Dims, clip_vision: bool, two_images: bool, control: int) -> Shape:
     width = dims.heads * dims.head_size
-    return Shape(width, dims.layers, dims.ffn, dims.channels, dims.text, clip_vision, two_images)
+    return Shape(width, dims.layers, dims.ffn, dims.channels, dims.text, clip_vision, two_images, control)
 
 
 def shape_of_spec(spec: ModelSpec) -> Shape:
-    return _shape(spec.dims, spec.clip_vision, spec.last_image == "required")
+    return _shape(spec.dims, spec.clip_vision, spec.last_image == "required", spec.control_blocks)
 
 
 def _shape_of_config(config: Config) -> Shape:
     two_images = config.get("pos_embed_seq_len") is not None
-    return _shape(transformer_dims(config), config.get("image_dim") is not None, two_images)
+    clip_vision = config.get("image_dim") is not None
+    return _shape(transformer_dims(config), clip_vision, two_images, control_blocks(config))
 
 
 def shape_of_tensors(entries: Entries) -> Shape:
-    if extras := sorted({name.partition(".")[0] for name in entries} - _WAN_MODULES):
+    extras = {name.partition(".")[0] for name in entries} - _WAN_MODULES
+    if extras and extras != _VACE_MODULES:
         file = next(iter(entries.values())).file
-        raise ModelError(f"{file} is a variant of Wan that is not supported: it adds {', '.join(extras[:3])}")
+        raise ModelError(f"{file} is a variant of Wan that is not supported: it adds {', '.join(sorted(extras)[:3])}")
     return _shape_of_config(transformer_config(entries, head_size=1))
 
 
@@ -74,12 +81,14 @@ def describe_diffusers(name: str, source: str, folder: Path) -> ModelSpec:
     transformer = read_config(folder / "transformer/config.json")
     vae = read_config(folder / "vae/config.json")
     scheduler = read_config(folder / "scheduler/scheduler_config.json")
-    if transformer.get("_class_name") != "WanTransformer3DModel":
-        raise ModelError(f"{name} has a {transformer.get('_class_name')}; only WanTransformer3DModel is supported")
+    if transformer.get("_class_name") not in _TRANSFORMERS:
+        supported = " and ".join(_TRANSFORMERS)
+        raise ModelError(f"{name} has a {transformer.get('_class_name')}; only {supported} are supported")
 
     shape = _shape_of_config(transformer)
     facts = _image_abilities(shape, vae.get("z_dim", 16), bool(index.get("expand_timesteps")))
     facts["dims"] = transformer_dims(transformer)
+    facts["control_blocks"] = shape.control_blocks
     facts["stride"] = (vae.get("scale_factor_temporal") or 4, vae.get("scale_factor_spatial") or 8)
     facts["boundary"] = index.get("boundary_ratio")
     shift = scheduler.get("flow_shift", scheduler.get("shift", 1.0))
@@ -96,6 +105,8 @@ def describe_diffusers(name: str, source: str, folder: Path) -> ModelSpec:
 
 
 def _image_abilities(shape: Shape, latent_channels: int, first_latent: bool) -> dict[str, Any]:
+    if shape.control_blocks:
+        return {"image": "control", "last_image": "optional", "clip_vision": False}
     image = "none"
     last_image = "none"
     if first_latent:
@@ -138,11 +149,14 @@ def describe_original(name: str, folder: Path) -> ModelSpec:
     row = _closest(rows, folder)
     heads = config.get("num_heads") or row.dims.heads
     dims = Dims(heads, shape.layers, shape.ffn, shape.channels, shape.width // heads, shape.text)
-    return _announce(replace(row, name=name, source=str(folder), dims=dims, recipe=row.name), row)
+    spec = replace(row, name=name, source=str(folder), recipe=row.name)
+    return _announce(replace(spec, dims=dims, control_blocks=shape.control_blocks), row)
 
 
 def _family(shape: Shape, two_experts: bool, model_type: object) -> str:
     """For a size that Wan has not published."""
+    if shape.control_blocks:
+        return "wan2.1-vace-1.3b"
     if shape.two_images:
         return "wan2.1-flf2v"
     if shape.clip_vision:

@@ -46,7 +46,7 @@ def _count(entries: Entries, prefix: str) -> int:
 def transformer_config(entries: Entries, head_size: int) -> Config:
     """Shapes do not show how the width is cut into heads."""
     width = _shape(entries, "patch_embedding.bias", 1)[0]
-    config = {
+    config: Config = {
         "num_attention_heads": width // head_size,
         "attention_head_dim": head_size,
         "num_layers": _count(entries, "blocks"),
@@ -62,7 +62,19 @@ def transformer_config(entries: Entries, head_size: int) -> Config:
         config["added_kv_proj_dim"] = width
     if f"{images}.pos_embed" in entries:
         config["pos_embed_seq_len"] = _shape(entries, f"{images}.pos_embed")[-2]
+    if count := _count(entries, "vace_blocks"):
+        config["vace_in_channels"] = math.prod(_shape(entries, "vace_patch_embedding.weight")) // (4 * width)
+        # Shapes do not show which layers are steered. In every published checkpoint they are evenly spaced.
+        spacing = max(1, config["num_layers"] // count)
+        config["vace_layers"] = list(range(0, config["num_layers"], spacing))[:count]
     return config
+
+
+def control_blocks(config: Config) -> int:
+    """How many of VACE's. A config of its class that names none has the 14B's, as in diffusers."""
+    if "vace_layers" in config:
+        return len(config["vace_layers"])
+    return 8 if config.get("_class_name") == "WanVACETransformer3DModel" else 0
 
 
 def transformer_dims(config: Config) -> Dims:

@@ -69,8 +69,9 @@ class ModelSpec:
     loras: tuple[HubFile, ...] = ()  # always applied, one to each expert
     stride: tuple[int, int] = (4, 8)  # the VAE's, in time and in space
     boundary: float | None = None  # the noise level below which a second expert takes over
-    # How a first frame is given: as a clean first latent, or in extra channels, where it is then required.
-    image: Literal["none", "latent", "channels"] = "none"
+    # How a first frame is given: as a clean first latent; in extra channels, where it is then required;
+    # or in VACE's control video.
+    image: Literal["none", "latent", "channels", "control"] = "none"
     last_image: Literal["none", "optional", "required"] = "none"
     clip_vision: bool = False
     causal: Causal | None = None
@@ -78,6 +79,17 @@ class ModelSpec:
     svi: Svi | None = None
     recipe: str = ""  # the alias that supplies whatever a single file or an original folder lacks
     gigabytes: float = 0.0  # about how much an alias downloads
+    control_blocks: int = 0  # VACE's, beside the main ones
+
+    @property
+    def vace(self) -> bool:
+        """Whether it takes a control video, a mask and reference images."""
+        return self.image == "control"
+
+    @property
+    def blocks(self) -> int:
+        """That one forward runs."""
+        return self.dims.layers + self.control_blocks
 
     @property
     def grid(self) -> int:
@@ -124,6 +136,7 @@ class ModelSpec:
             "text": self.image != "channels",
             "image": self.image != "none" and self.last_image != "required",
             "first and last": self.last_image != "none",
+            "control": self.vace,
             "live": self.causal is not None,
         }
         defaults = {

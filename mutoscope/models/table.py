@@ -55,6 +55,12 @@ def _fastwan(alias: str, base: ModelSpec, repository: str, **more: Any) -> Model
     return replace(base, name=alias, source=f"FastVideo/{repository}-Diffusers", **three_steps, **more)
 
 
+def _vace(alias: str, base: ModelSpec, repository: str, control_blocks: int, gigabytes: float) -> ModelSpec:
+    source = f"Wan-AI/{repository}-diffusers"
+    row = replace(base, name=alias, source=source, shift=16.0, image="control", last_image="optional")
+    return replace(row, control_blocks=control_blocks, gigabytes=gigabytes)
+
+
 def _causal(alias: str, base: ModelSpec, causal: Causal, weights: Weights, **more: Any) -> ModelSpec:
     settings = {"sampler": "renoise", "steps": 4, "shift": 5.0, "guidance": 1.0, "negative_prompt": "", **more}
     return replace(base, name=alias, causal=causal, weights=weights, image="none", **settings)
@@ -138,6 +144,8 @@ _ROWS = (
     _i2v_480p,
     _i2v_720p,
     _flf2v,
+    _vace("wan2.1-vace-1.3b", _small, "Wan2.1-VACE-1.3B", control_blocks=15, gigabytes=31.8),
+    _vace("wan2.1-vace-14b", _large, "Wan2.1-VACE-14B", control_blocks=8, gigabytes=92.6),
     _5b,
     _t2v_a14b,
     _i2v_a14b,

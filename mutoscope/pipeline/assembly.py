@@ -59,7 +59,8 @@ def load_parts(spec: ModelSpec, options: LoadOptions, device: torch.device) -> P
     experts = []
     merged_loras = []
     for expert, merged in itertools.chain([first], later):  # each is placed before the next is read
-        experts.append(residency.add(expert, planner.offloads("transformer"), expert.blocks, stays=bool(spec.causal)))
+        residency.add(expert, planner.offloads("transformer"), expert.all_blocks(), stays=bool(spec.causal))
+        experts.append(expert)
         merged_loras += merged
     encoder = reader.text_encoder()
     residency.add(encoder, planner.offloads("text_encoder"), encoder.encoder.block)
@@ -96,9 +97,10 @@ def speed_up(expert: Transformer, options: LoadOptions, device: torch.device, dt
         error_of = functools.partial(check.block_error, **shape, device=device, dtype=dtype)
         expert.use_elementwise(check.fused_or_eager("blocks", error_of, dtype))
     if options.fp8:
-        quantize_linears(expert.blocks, device)
-        quantizer = check.checked_quantizer(expert.elementwise, product_widths(expert.blocks), device, dtype)
-        multiply_in_fp8(expert.blocks, quantizer)
+        blocks = expert.all_blocks()
+        quantize_linears(blocks, device)
+        quantizer = check.checked_quantizer(expert.elementwise, product_widths(blocks), device, dtype)
+        multiply_in_fp8(blocks, quantizer)
 
 
 def decoder_elementwise(autoencoder: Any, options: LoadOptions, device: torch.device) -> Elementwise:
@@ -146,8 +148,9 @@ def _read_experts(
 
 
 def _measured(expected: Workload, spec: ModelSpec, expert: Transformer, autoencoder: Any) -> Workload:
-    tensors = [*expert.blocks.parameters(), *expert.blocks.buffers()]
-    block = sum(tensor.nbytes for tensor in tensors) / len(expert.blocks)
+    blocks = expert.all_blocks()
+    tensors = [*blocks.parameters(), *blocks.buffers()]
+    block = sum(tensor.nbytes for tensor in tensors) / len(blocks)
     if spec.experts > 1:  # the other's file may be less quantised
         block = max(block, block_bytes(spec, expected))
     gated = hasattr(expert.blocks[0], "to_gate_compress")

@@ -10,7 +10,7 @@ from accelerate import init_empty_weights
 from torch import nn
 
 from mutoscope.errors import ModelError, RequestError
-from mutoscope.models.shapes import Config
+from mutoscope.models.shapes import Config, control_blocks
 from mutoscope.pipeline.filling import Edit, fill
 from mutoscope.pipeline.lora.formats import LoraFile, match
 from mutoscope.pipeline.stored_weights import StoredWeights
@@ -21,7 +21,7 @@ def build_transformer(
     stored: StoredWeights, config: Config, dtype: torch.dtype, merged_lora: Path | None = None, fp8: bool = False
 ) -> Any:
     with init_empty_weights():
-        model = _from_config(diffusers.WanTransformer3DModel, config)
+        model = _from_config(_transformer_class(config), config)
         # VSA's gates, which diffusers has no place for.
         if any(".to_gate_compress." in name for name in stored.entries):
             width = model.config.num_attention_heads * model.config.attention_head_dim
@@ -35,7 +35,13 @@ def build_transformer(
 
     edits = _lora_edits(model, merged_lora) if merged_lora else None
     # The few weights outside the blocks are unpacked once: some run in fp32.
-    return fill(model, stored, dtype_of, lambda name: name.startswith("blocks."), edits, fp8)
+    return fill(model, stored, dtype_of, lambda name: name.startswith(("blocks.", "vace_blocks.")), edits, fp8)
+
+
+def _transformer_class(config: Config) -> Any:
+    if control_blocks(config):
+        return diffusers.WanVACETransformer3DModel
+    return diffusers.WanTransformer3DModel
 
 
 def _lora_edits(model: Any, path: Path) -> dict[str, Edit]:

@@ -11,7 +11,7 @@ from mutoscope.pipeline.conditioning import Condition
 from mutoscope.pipeline.parts import Parts
 from mutoscope.pipeline.sampling import Sampler
 from mutoscope.pipeline.step_cache import StepCache
-from mutoscope.pipeline.transformer import Context
+from mutoscope.pipeline.transformer import Context, ControlInput
 from mutoscope.request import ResolvedRequest
 
 
@@ -26,11 +26,15 @@ class GuidedModel:
         condition: Condition,
         attention: Attention,
         steps: int,
+        control: ControlInput | None = None,
     ) -> None:
         self.skipped = 0  # steps, by the step cache
         self._parts = parts
         self._request = request
         self._condition = condition
+        self._control = control
+        if control is not None:
+            self._control = control._replace(latents=control.latents.to(parts.dtype))
         self._attention = attention
         self._steps = steps
         self._scales = [request.guidance_scale, request.guidance_scale_2 or 0.0]  # of each expert
@@ -73,7 +77,8 @@ class GuidedModel:
     def _switch_to(self, expert: int) -> None:
         self._expert = expert
         branches = 2 if self._scales[expert] > 1 else 1
-        self._contexts = [Context(text, self._condition.features) for text in self._texts[:branches]]
+        features = self._condition.features
+        self._contexts = [Context(text, features, self._control) for text in self._texts[:branches]]
         if self._request.step_cache:
             self._cache = StepCache(self._steps, branches, self._request.step_cache_threshold)
 

@@ -22,6 +22,7 @@ from mutoscope.pipeline.components import build_image_encoder, build_text_encode
 from mutoscope.pipeline.lora.formats import LoraFile, read_lora
 from mutoscope.pipeline.stored_weights import StoredWeights
 from mutoscope.pipeline.transformer import Transformer
+from mutoscope.pipeline.vace_transformer import VaceTransformer
 from mutoscope.request import Lora
 
 _WAN_SCHEDULER = {
@@ -88,15 +89,23 @@ class CheckpointReader:
 
     def expert(self, index: int) -> Transformer:
         name = EXPERTS[index]
-        if model := self._foreign(name, diffusers.WanTransformer3DModel):
-            return Transformer.adopt(model)
+        stock: Any = diffusers.WanTransformer3DModel
+        ours = Transformer
+        if self._spec.vace:
+            stock = diffusers.WanVACETransformer3DModel
+            ours = VaceTransformer
+        if model := self._foreign(name, stock):
+            return ours.adopt(model)
         stored = self._stored(name)
         from_shapes = functools.partial(shapes.transformer_config, head_size=self._spec.dims.head_size)
         config = self._config(name, stored, from_shapes)
         if not self._files.configs and shapes.transformer_dims(config) != self._spec.dims:
             raise ModelError(f"{stored.path} does not fit {self._spec.name}: it has {shapes.transformer_dims(config)}")
+        if shapes.control_blocks(config) != self._spec.control_blocks:
+            counts = f"{shapes.control_blocks(config)} VACE control blocks, not {self._spec.control_blocks}"
+            raise ModelError(f"{stored.path} does not fit {self._spec.name}: it has {counts}")
         model = build_transformer(stored, config, self._dtype, self._files.merged_lora, self._rounds_to_fp8)
-        return Transformer.adopt(model)
+        return ours.adopt(model)
 
     def loras(self) -> list[tuple[Lora, LoraFile]]:
         """Those that the alias always applies."""

@@ -8,12 +8,12 @@ import logging
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Self, cast
+from typing import Any, NamedTuple, Self, cast
 
 import torch
 import torch.nn.functional as F
 from diffusers.models.transformers.transformer_wan import WanTransformer3DModel, WanTransformerBlock
-from torch import Tensor
+from torch import Tensor, nn
 
 from mutoscope.attention.seam import Attention, Grid, Site, dense_attention
 from mutoscope.pipeline.elementwise import EAGER, Elementwise, split_heads
@@ -28,12 +28,20 @@ GPU_CHUNK = 16384
 Keys = list[tuple[Tensor, Tensor]]  # cross-attention's keys and values: the text's, then any image's
 
 
+class ControlInput(NamedTuple):
+    """For VACE."""
+
+    latents: Tensor  # [batch, 96, frames, h, w]
+    scale: float = 1.0
+
+
 @dataclass
 class Context:
     """A prompt as one transformer sees it. Each block leaves its text keys and values here on first use."""
 
     text: Tensor  # [batch, at most TEXT_LENGTH, text width], without padding
     image: Tensor | None = None  # CLIP's features
+    control: ControlInput | None = None
     _embedded: list[Tensor] = field(default_factory=list)
     _bias: Tensor | None = None
     _keys: dict[int, Keys] = field(default_factory=dict)
@@ -120,16 +128,20 @@ class Transformer(WanTransformer3DModel):
             block.__class__ = Block
         return cast(Self, model)
 
+    def all_blocks(self) -> nn.ModuleList:
+        """With any control blocks, in the order in which they run."""
+        return self.blocks
+
     def use_elementwise(self, elementwise: Elementwise) -> None:
         self.elementwise = elementwise
-        for block in self.blocks:
+        for block in self.all_blocks():
             block.elementwise = elementwise
 
     def compile_blocks(self, **options: Any) -> None:
         """Compile the tensor-only halves of a block. Attention stays eager, so layers and steps share graphs."""
         for name in ("_project", "_finish"):
             compiled = _compiled_or_eager(getattr(Block, name), options)
-            for block in self.blocks:
+            for block in self.all_blocks():
                 setattr(block, name, functools.partial(compiled, block))
 
     def forward(
@@ -149,7 +161,7 @@ class Transformer(WanTransformer3DModel):
         """
         x = self.patch_embedding(latents)
         grid = (x.shape[2], x.shape[3], x.shape[4])
-        x = x.flatten(3).permute(0, 2, 3, 1).contiguous()
+        x = as_tokens(x)
         if not context._embedded:
             self._embed(context, latents.dtype)
         time, modulation = self._embed_time(timesteps, latents.dtype)
@@ -159,7 +171,7 @@ class Transformer(WanTransformer3DModel):
         else:
             rope = rope_table(grid, self.config.attention_head_dim, x.device, start)
             before = x if residual else None
-            for layer, block in enumerate(self.blocks):
+            for layer, block in enumerate(self._layers(context)):
                 x = block(x, modulation, rope, context, attention, Site(grid, layer, step, branch))
             if residual:
                 residual.value = x - before
@@ -167,6 +179,10 @@ class Transformer(WanTransformer3DModel):
         shift, scale = (self.scale_shift_table + time[:, :, None]).chunk(2, 2)
         x = self.proj_out(self.elementwise.modulate(self.norm_out, x, shift, scale))
         return self._unpatchify(x, grid)
+
+    def _layers(self, context: Context) -> Sequence[Callable[..., Tensor]]:
+        """What one forward calls in turn, each as a block is called."""
+        return self.blocks
 
     def _embed(self, context: Context, dtype: torch.dtype) -> None:
         text = context.text.to(dtype)
@@ -192,6 +208,11 @@ class Transformer(WanTransformer3DModel):
     def _unpatchify(self, x: Tensor, grid: Grid) -> Tensor:
         x = x.reshape(len(x), *grid, *self.config.patch_size, -1).permute(0, 7, 1, 4, 2, 5, 3, 6)
         return x.flatten(6, 7).flatten(4, 5).flatten(2, 3)
+
+
+def as_tokens(patches: Tensor) -> Tensor:
+    """[batch, width, frames, h, w] as hidden states."""
+    return patches.flatten(3).permute(0, 2, 3, 1).contiguous()
 
 
 def _chunks(x: Tensor) -> list[slice]:

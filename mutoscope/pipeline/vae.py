@@ -18,6 +18,8 @@ from mutoscope.pipeline.residency import Residency, out_of_memory
 from mutoscope.pipeline.tiny_decoder import TinyDecoder
 
 log = logging.getLogger(__name__)
+GREY = 0.5
+_GREYS = 4  # sizes whose grey latents are kept; each takes 8 MB at 480p
 _LEAD_IN = 2  # latent frames that the tiny decoder is shown before one that is previewed
 
 
@@ -46,11 +48,13 @@ class Vae:
     ) -> None:
         self.model = model
         self.channels: int = model.config.z_dim
+        self.stride: int = model.config.scale_factor_spatial or 8
         self.used_tiles = False  # since this was last reset
         self._residency = residency
         self._tiny_previews = tiny
         self._tiny_streams = tiny if tiny_use in ("streams", "all") else None
         self._tiny_clips = tiny if tiny_use == "all" else None
+        self._greys: dict[tuple[int, int, int], Tensor] = {}  # on the host, the oldest first
         self._dtype = model.post_quant_conv.weight.dtype
         self._mean = torch.tensor(model.config.latents_mean, device=residency.device).view(1, -1, 1, 1, 1)
         self._scale = 1 / torch.tensor(model.config.latents_std, device=residency.device).view(1, -1, 1, 1, 1)
@@ -62,6 +66,15 @@ class Vae:
         model = self._residency.use(self.model)
         video = pixels.to(self._residency.device).permute(3, 0, 1, 2)[None] * 2 - 1
         return (model.encode(video).latent_dist.mode() - self._mean) * self._scale
+
+    def encode_grey(self, frames: int, height: int, width: int) -> Tensor:
+        """Of a video that is all mid-grey. It is encoded once for each size."""
+        size = (frames, height, width)
+        if size not in self._greys:
+            self._greys[size] = self.encode(torch.full((*size, 3), GREY)).cpu()
+            if len(self._greys) > _GREYS:
+                del self._greys[next(iter(self._greys))]
+        return self._greys[size].to(self._residency.device)
 
     def sketch(self, latents: Tensor) -> Pixels:
         """Three frames side by side: by the tiny decoder, or else at the latents' own size, with no decoder."""

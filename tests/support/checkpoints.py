@@ -31,7 +31,8 @@ def tiny_vae(residual, channels=16, width=4):
 
 def tiny_transformer(**changes):
     config = {"num_attention_heads": 2, "attention_head_dim": 24, "text_dim": 16, "freq_dim": 32, "ffn_dim": 40}
-    return randomised(diffusers.WanTransformer3DModel(**{**config, "num_layers": 2, **changes}))
+    cls = diffusers.WanVACETransformer3DModel if "vace_layers" in changes else diffusers.WanTransformer3DModel
+    return randomised(cls(**{**config, "num_layers": 2, **changes}))
 
 
 def tiny_pipeline(family, **transformer):
@@ -46,9 +47,15 @@ def tiny_pipeline(family, **transformer):
             transformers.CLIPVisionConfig(num_hidden_layers=2, **vision)
         )
         options["image_processor"] = transformers.CLIPImageProcessorPil(size=16, crop_size=16)
+    cls = diffusers.WanImageToVideoPipeline if channels else diffusers.WanPipeline
+    if family in ("vace", "vace-a14b"):
+        cls = diffusers.WanVACEPipeline
+        channels = {"num_layers": 4, "vace_layers": [0, 2]}
+    if family == "5b":
+        options["expand_timesteps"] = True
     if family.endswith("a14b"):
         options = {"transformer_2": tiny_transformer(**channels, **transformer), "boundary_ratio": 0.875}
-    pipeline = (diffusers.WanImageToVideoPipeline if channels else diffusers.WanPipeline)(
+    pipeline = cls(
         tokenizer=tokenizer,
         text_encoder=randomised(transformers.UMT5EncoderModel(text)),
         vae=tiny_vae(residual=family == "5b"),
@@ -56,7 +63,6 @@ def tiny_pipeline(family, **transformer):
             prediction_type="flow_prediction", use_flow_sigmas=True, flow_shift=3.0
         ),
         transformer=tiny_transformer(**channels, **transformer),
-        expand_timesteps=family == "5b",
         **options,
     )
     pipeline.set_progress_bar_config(disable=True)
