@@ -1,0 +1,51 @@
+"""The formats that a video is written in."""
+
+from collections.abc import Mapping
+from pathlib import PurePath
+from typing import Any, Literal, NamedTuple
+
+from mutoscope.errors import RequestError
+
+
+class Format(NamedTuple):
+    name: str  # as `output_format` gives it
+    suffix: str  # as one file
+    media_type: str
+    shown_as: Literal["video", "img"] | None  # the element in which a browser plays it
+    has_sound: bool = False
+    max_fps: int | None = None  # browsers show a frame of 10 ms or less for 100 ms
+
+
+MP4 = Format("mp4", ".mp4", "video/mp4", "video", has_sound=True)
+WEBM = Format("webm", ".webm", "video/webm", "video", has_sound=True)
+MOV = Format("mov", ".mov", "video/quicktime", None, has_sound=True)
+GIF = Format("gif", ".gif", "image/gif", "img", max_fps=50)
+WEBP = Format("webp", ".webp", "image/webp", "img", max_fps=90)
+PNG = Format("png", ".zip", "application/zip", None)
+FORMATS = {format.name: format for format in (MP4, WEBM, MOV, GIF, WEBP, PNG)}
+BY_SUFFIX = {format.suffix: format for format in FORMATS.values()} | {".png": PNG, ".m4v": MP4}
+
+
+def format_of(settings: Mapping[str, Any]) -> Format:
+    """Of a job or a batch's row. Those from before there was a choice are MP4."""
+    return FORMATS[settings.get("output_format") or MP4.name]
+
+
+def stored_name(settings: Mapping[str, Any]) -> str:
+    """Of a job's video, in the storage."""
+    return f"video{format_of(settings).suffix}"
+
+
+def choose_format(path: PurePath, asked: str | None = None) -> Format:
+    """By the extension, which must agree with `output_format`. A name without one leaves it to that field."""
+    suffix = path.suffix.lower()
+    if not suffix:
+        return FORMATS[asked or MP4.name]
+    if suffix not in BY_SUFFIX:
+        raise RequestError(
+            f"cannot write {suffix[:20]!r} files; end the name in one of {', '.join(BY_SUFFIX)}", "output"
+        )
+    format = BY_SUFFIX[suffix]
+    if asked not in (None, format.name):
+        raise RequestError(f"is {asked}, but the output's name ends in {suffix}", "output_format")
+    return format
