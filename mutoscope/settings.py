@@ -30,6 +30,13 @@ class Settings(BaseSettings, LoadOptions):
     api_key: str | None = Field(None, repr=False)  # several may be separated by commas
     allow_unauthenticated: bool = False
     allowed_origins: str = ""  # separated by commas
+    public_url: str | None = None  # where clients reach the server, for the links that it hands out
+    link_seconds: float = Field(3600, gt=0, le=1e9)
+    token_seconds: float = Field(60, gt=0, le=1e9)
+
+    webhook_hosts: str = ""  # separated by commas
+    webhook_timeout_seconds: float = Field(15, gt=0)
+    webhook_retry_seconds: float = Field(3 * 86400, ge=0)
 
     lease_seconds: float = Field(60, gt=0)
     step_timeout_seconds: float = Field(1800, gt=0)
@@ -38,7 +45,9 @@ class Settings(BaseSettings, LoadOptions):
     publish_retry_seconds: float = Field(300, ge=0)
     max_attempts: int = Field(3, ge=1)
     cool_off_seconds: float = Field(60, gt=0)
+    drain_seconds: float = Field(0, ge=0)  # how long SIGTERM lets running jobs finish
     retention_seconds: float = Field(0, ge=0)  # 0 keeps videos until they are deleted
+    embed_settings: bool = True  # whether each video's file says how it was made
 
     max_body_bytes: int = Field(256 * 2**20, ge=1)
     max_prompt_chars: int = Field(8000, ge=1)

@@ -63,8 +63,7 @@ class Admission:
         backend = self._backend
         job_id = new_id()
         self._check_limits(request, columns)
-        ahead, behind = backend.jobs.depth(request.model, request.priority)
-        if ahead + behind >= self._settings.max_queue:
+        if backend.jobs.depth(request.model) >= self._settings.max_queue:
             full = f"the queue is full, at {self._settings.max_queue} jobs; try again when some have finished"
             raise HTTPException(429, full, {"retry-after": "1"})
         if files:
@@ -79,7 +78,7 @@ class Admission:
             raise
         backend.bell.ring(request.model)
         log.info("%s queued for %s", job.id, job.model)
-        return Admitted(job, ahead + 1)
+        return Admitted(job)
 
     def _check_limits(self, request: ResolvedRequest, columns: dict[str, Any]) -> None:
         settings = self._settings

@@ -68,7 +68,7 @@ class Estimates:
         heapq.heapify(free_at)
         starts = {}
         lengths = []
-        for job in jobs.next_up(model, _HORIZON):
+        for job in jobs.turns.next_up(model, jobs.turns.lanes(model, with_depths=True), _HORIZON):
             starts[job.id] = free_at[0]
             lengths.append(_left(job, pace))
             heapq.heapreplace(free_at, free_at[0] + lengths[-1])

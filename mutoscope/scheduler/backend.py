@@ -4,6 +4,7 @@ from mutoscope.errors import RequestError
 from mutoscope.scheduler.bell import Bell, celery_app
 from mutoscope.scheduler.database import Database
 from mutoscope.scheduler.jobs import Jobs
+from mutoscope.scheduler.keys import Keys
 from mutoscope.scheduler.storage import Storage
 from mutoscope.scheduler.workers import Workers
 from mutoscope.settings import Settings
@@ -20,6 +21,7 @@ class Backend:
         self.database = Database(settings.database_url or folder / "jobs.sqlite", settings.database_timeout_seconds)
         self.database.migrate()
         self.jobs = Jobs(self.database, settings.lease_seconds, settings.max_attempts)
+        self.keys = Keys(self.database)
         self.workers = Workers(self.database, settings.lease_seconds)
         self.storage = Storage(settings.storage_url or str(folder / "videos"))
         self.celery = celery_app(settings)

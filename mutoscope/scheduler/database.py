@@ -1,5 +1,6 @@
 """The schema, the database's clock, and opening a database."""
 
+import time
 from pathlib import Path
 from typing import Any
 
@@ -9,11 +10,18 @@ from alembic.config import Config
 from alembic.migration import MigrationContext
 from alembic.script import ScriptDirectory
 from alembic.util import CommandError
+from sqlalchemy.dialects.postgresql import Insert as PostgresqlInsert
+from sqlalchemy.dialects.sqlite import Insert as SqliteInsert
 from sqlalchemy.ext.compiler import compiles
 
 from mutoscope.errors import RequestError
 
 metadata = sa.MetaData()
+
+
+def _unique(name: str, *columns: str, where: str) -> sa.Index:
+    return sa.Index(name, *columns, unique=True, sqlite_where=sa.text(where), postgresql_where=sa.text(where))
+
 
 jobs = sa.Table(
     "jobs",
@@ -22,7 +30,10 @@ jobs = sa.Table(
     sa.Column("id", sa.Text, nullable=False, unique=True),
     sa.Column("model", sa.Text, nullable=False),
     sa.Column("request", sa.JSON, nullable=False),
-    sa.Column("rank", sa.Integer, nullable=False),  # minus the priority, so that one ascending index orders the queue
+    sa.Column("owner", sa.Text, nullable=False, server_default=""),  # a named key's id, or else empty
+    # Minus the priority, so that one ascending index orders the queue: an admin's, and an ordinary key's.
+    sa.Column("shared_rank", sa.Integer, nullable=False),
+    sa.Column("own_rank", sa.Integer, nullable=False, server_default="0"),
     sa.Column("status", sa.Text, nullable=False),
     sa.Column("stage", sa.Text),
     sa.Column("progress", sa.Integer, nullable=False, default=0),
@@ -39,9 +50,20 @@ jobs = sa.Table(
     sa.Column("output", sa.JSON, nullable=False),  # the whole video's size, frames and seconds
     sa.Column("origin", sa.JSON(none_as_null=True)),  # of an extension: how many frames it adds, and to what
     sa.Column("stream", sa.JSON(none_as_null=True)),  # of a stream: its format, and how to reach its viewer
-    sa.Column("idempotency_key", sa.Text, unique=True),
+    sa.Column("idempotency_key", sa.Text, unique=True),  # a named key's begin with its id and a line break
     sa.Column("body_digest", sa.Text),
-    sa.Index("jobs_queue", "status", "model", "rank", "seq"),
+    sa.Column("gpu_seconds", sa.Double, nullable=False, server_default="0"),  # of the attempts that have ended
+    # For a key with caps. Two submits or claims that raced past a cap would take the same number, and one fails.
+    sa.Column("ticket", sa.BigInteger),
+    sa.Column("slot", sa.Integer),
+    sa.Column("webhook", sa.Text),
+    sa.Column("remixed_from", sa.Text),
+    sa.Column("retried_from", sa.Text),
+    sa.Index("jobs_queue", "status", "model", "shared_rank", "owner", "own_rank", "seq"),
+    sa.Index("jobs_listed", "owner", "seq"),
+    sa.Index("jobs_owned", "owner", "status", "completed_at"),
+    _unique("jobs_ticket", "owner", "ticket", where="ticket IS NOT NULL"),
+    _unique("jobs_slot", "owner", "slot", where="slot IS NOT NULL"),
     sa.Index("jobs_ended", "status", "completed_at"),
     sqlite_autoincrement=True,
 )
@@ -64,6 +86,59 @@ tallies = sa.Table(
     metadata,
     *(sa.Column(name, sa.Text, primary_key=True) for name in ("metric", "model", "label", "part")),
     sa.Column("value", sa.Double, nullable=False),
+)
+
+keys = sa.Table(  # a row is never removed, so that a server that has had a key always asks for one
+    "keys",
+    metadata,
+    sa.Column("id", sa.Text, primary_key=True),
+    sa.Column("name", sa.Text, nullable=False),
+    sa.Column("digest", sa.Text, nullable=False),
+    sa.Column("admin", sa.Boolean, nullable=False),
+    sa.Column("max_queued", sa.Integer),
+    sa.Column("max_running", sa.Integer),
+    sa.Column("max_daily_gpu_seconds", sa.Double),
+    sa.Column("held_until", sa.Double),  # its jobs wait until then, since it has used up a day's GPU seconds
+    sa.Column("created_at", sa.Double, nullable=False),
+    sa.Column("revoked_at", sa.Double),
+    _unique("keys_name", "name", where="revoked_at IS NULL"),
+)
+
+turns = sa.Table(
+    "turns",
+    metadata,
+    sa.Column("model", sa.Text, primary_key=True),
+    sa.Column("shared_rank", sa.Integer, primary_key=True),
+    sa.Column("owner", sa.Text, primary_key=True),
+    sa.Column("turn", sa.BigInteger, nullable=False),  # the model's claims are numbered, and this was the owner's last
+)
+
+ledger = sa.Table(  # what deleted jobs used
+    "ledger",
+    metadata,
+    sa.Column("id", sa.Text, primary_key=True),
+    *(sa.Column(name, sa.Text, nullable=False) for name in ("owner", "model", "status")),
+    *(sa.Column(name, sa.Double, nullable=False) for name in ("completed_at", "gpu_seconds")),
+    sa.Index("ledger_owned", "owner", "completed_at"),
+)
+
+facts = sa.Table(  # values that a whole deployment shares
+    "facts",
+    metadata,
+    sa.Column("name", sa.Text, primary_key=True),
+    sa.Column("value", sa.Text, nullable=False),
+)
+
+deliveries = sa.Table(  # webhooks still owed. A trigger adds the row, in the statement that ends the job
+    "deliveries",
+    metadata,
+    sa.Column("seq", sa.BigInteger().with_variant(sa.Integer, "sqlite"), primary_key=True),
+    *(sa.Column(name, sa.Text, nullable=False) for name in ("job_id", "owner", "url", "status")),
+    sa.Column("error", sa.JSON(none_as_null=True)),
+    sa.Column("tries", sa.Integer, nullable=False),
+    *(sa.Column(name, sa.Double, nullable=False) for name in ("ended_at", "due_at")),
+    sa.Index("deliveries_due", "due_at"),
+    sqlite_autoincrement=True,
 )
 
 
@@ -91,6 +166,13 @@ class Database:
         """`timeout` is the longest that a statement waits, for a lock or for an answer."""
         self.engine = _connect(url, timeout)
         self.is_sqlite = self.engine.dialect.name == "sqlite"
+        self._timeout = timeout
+
+    def insert(self, table: sa.Table) -> SqliteInsert | PostgresqlInsert:
+        """One that takes `on_conflict_do_...`."""
+        if self.is_sqlite:
+            return SqliteInsert(table)
+        return PostgresqlInsert(table)
 
     def rows(self, statement: sa.Executable, parameters: dict[str, Any] | None = None) -> list[Any]:
         with self.engine.connect() as connection:
@@ -109,7 +191,7 @@ class Database:
             with self.engine.connect() as connection:
                 config.attributes["connection"] = connection
                 if self.is_sqlite:
-                    connection.exec_driver_sql("PRAGMA journal_mode=WAL")
+                    self._use_wal(connection)
                 # Looked at first, since the lock would hold up every other process's heartbeat.
                 current = MigrationContext.configure(connection).get_current_revision()
                 if current == ScriptDirectory.from_config(config).get_current_head():
@@ -124,6 +206,18 @@ class Database:
             raise RequestError(f"the job database was written by a newer Mutoscope ({error})") from None
         except sa.exc.DBAPIError as error:
             raise RequestError(f"cannot open the job database {self.engine.url}: {error.orig}") from None
+
+    def _use_wal(self, connection: sa.Connection) -> None:
+        """SQLite does not wait for this statement's lock, which processes that start together all want."""
+        deadline = time.monotonic() + self._timeout
+        while True:
+            try:
+                connection.exec_driver_sql("PRAGMA journal_mode=WAL")
+                return
+            except sa.exc.OperationalError as error:
+                if "locked" not in str(error.orig) or time.monotonic() > deadline:
+                    raise
+            time.sleep(0.02)
 
 
 def _connect(url: str | Path, timeout: float) -> sa.Engine:

@@ -1,39 +1,32 @@
 """The job table. Every transition is one statement, and a worker's writes need its claim's token."""
 
 import logging
-import re
 import secrets
+from collections.abc import Container, Iterator
 from typing import Any
 
 import sqlalchemy as sa
 
 from mutoscope.request import ResolvedRequest
 from mutoscope.scheduler.database import Database, Now, jobs
-from mutoscope.scheduler.records import Job, ModelQueue
+from mutoscope.scheduler.listing import Listing
+from mutoscope.scheduler.records import ENDINGS, Job, Key, ModelQueue
 from mutoscope.scheduler.tallies import Tallies
+from mutoscope.scheduler.turns import Lane, Turns
+from mutoscope.scheduler.usage import Usage, gpu_seconds_so_far
 
 log = logging.getLogger(__name__)
 Condition = sa.ColumnElement[bool]
-_ENDINGS = ("completed", "failed", "cancelled")
 _RUNNING = jobs.c.status == "in_progress"
 _QUEUED = jobs.c.status == "queued"
-_ENDED = jobs.c.status.in_(_ENDINGS)
+_ENDED = jobs.c.status.in_(ENDINGS)
 _DELETED = jobs.c.status == "deleted"  # hidden, and kept only until its files are surely gone
 _SWEPT_AT_ONCE = 200
 _RESERVED_SECONDS = 3600
 
 
-def _count_queued(*conditions: Condition) -> sa.ScalarSelect[int]:
-    same_model = jobs.c.model == sa.bindparam("model")
-    return sa.select(sa.func.count()).where(_QUEUED, same_model, *conditions).scalar_subquery()
-
-
-# Plain ranges of one index, which both databases count far faster than a comparison of pairs.
-_RANK = sa.bindparam("rank", type_=sa.Integer)
-_MORE_URGENT = _count_queued(jobs.c.rank < _RANK)
-_AS_URGENT_AND_OLDER = _count_queued(jobs.c.rank == _RANK, jobs.c.seq < sa.bindparam("seq"))
-_AHEAD = sa.select(_MORE_URGENT + _AS_URGENT_AND_OLDER)
-_DEPTH = sa.select(_count_queued(jobs.c.rank <= _RANK), _count_queued(jobs.c.rank > _RANK))
+class TooManyQueued(Exception):
+    """A key has as many jobs waiting as its cap allows."""
 
 
 def new_id() -> str:
@@ -47,59 +40,71 @@ def describe_output(size: tuple[int, int], frames: int, seconds: float) -> dict[
 class Jobs:
     def __init__(self, database: Database, lease: float, max_attempts: int) -> None:
         self.tallies = Tallies(database)
+        self.turns = Turns(database)
+        self.usage = Usage(database)
+        self._everyones = Listing(database, None)
         self._db = database
         self._lease = lease
         self._max_attempts = max_attempts
 
     def reserve(self, job_id: str) -> None:
         """Before a job's uploads are stored. It counts as deleted, so they are swept if the job never follows."""
-        blank = {"model": "", "request": {}, "rank": 0, "output": {}}
+        blank = {"model": "", "request": {}, "shared_rank": 0, "output": {}}
         times = {"created_at": Now(), "completed_at": Now() + _RESERVED_SECONDS}
         self._db.rows(jobs.insert().values(id=job_id, status="deleted", **blank, **times))
 
-    def add(self, job_id: str, request: ResolvedRequest, reserved: bool = False, **columns: Any) -> Job:
-        values = {
-            "model": request.model,
-            "request": request._settings(),
-            "rank": -request.priority,
-            "output": describe_output((request.width, request.height), request.num_frames, request.seconds),
-            **columns,
-        }
-        values |= {"id": job_id, "status": "queued", "created_at": Now(), "completed_at": None}
-        write = jobs.update().where(jobs.c.id == job_id, _DELETED) if reserved else jobs.insert()
-        job = self._first(write.values(**values).returning(jobs))
+    def add(
+        self, job_id: str, request: ResolvedRequest, reserved: bool = False, key: Key | None = None, **columns: Any
+    ) -> Job:
+        """Raises TooManyQueued at the key's cap."""
+        values = _new_row(request, key, columns) | {"id": job_id}
+        if key and key.max_queued is not None:
+            if not reserved:
+                self.reserve(job_id)
+            job = self._add_under_cap(values, key.max_queued)
+        elif reserved:
+            job = self._first(jobs.update().where(jobs.c.id == job_id, _DELETED).values(**values).returning(jobs))
+        else:
+            job = self._first(jobs.insert().values(**values).returning(jobs))
         if job is None:
             raise TimeoutError(f"storing the uploads of {job_id} took over {_RESERVED_SECONDS} s")
         return job
 
+    def _add_under_cap(self, values: dict[str, Any], cap: int) -> Job | None:
+        """One statement counts and takes the next ticket, so a job that it has not counted has that ticket too."""
+        other = jobs.alias()
+        owned = other.c.owner == values["owner"]
+        queued = sa.select(sa.func.count()).where(owned, other.c.status == "queued").scalar_subquery()
+        last = sa.select(sa.func.max(other.c.ticket)).where(owned, other.c.ticket.is_not(None)).scalar_subquery()
+        write = jobs.update().where(jobs.c.id == values["id"], _DELETED, queued < cap)
+        write = write.values(**values, ticket=sa.func.coalesce(last, 0) + 1)
+        while True:
+            try:
+                job = self._first(write.returning(jobs))
+            except sa.exc.IntegrityError as error:
+                if "jobs_ticket" not in str(error.orig):  # SQLite has one writer at a time, and no such race
+                    raise
+                continue
+            if job is None and self.get(values["id"], deleted_too=True):
+                raise TooManyQueued
+            return job
+
     def get(self, job_id: str, deleted_too: bool = False) -> Job | None:
-        if not re.fullmatch("video_[0-9a-f]{24}", job_id):
-            return None
-        job = self._first(jobs.select().where(jobs.c.id == job_id))
-        if job and job.status == "deleted" and not deleted_too:
-            return None
-        return job
+        """Whoever's it is."""
+        return self._everyones.get(job_id, deleted_too)
 
     def by_key(self, idempotency_key: str) -> Job | None:
         return self._first(jobs.select().where(jobs.c.idempotency_key == idempotency_key))
 
     def page(self, after: Job | None, limit: int, ascending: bool, status: str | None = None) -> list[Job]:
-        shown = jobs.c.status == status if status else ~_DELETED
-        order = jobs.c.seq.asc() if ascending else jobs.c.seq.desc()
-        query = jobs.select().where(shown).order_by(order).limit(limit)
-        if after and ascending:
-            query = query.where(jobs.c.seq > after.seq)
-        elif after:
-            query = query.where(jobs.c.seq < after.seq)
-        return self._all(query)
+        return self._everyones.page(after, limit, ascending, [status] if status else [])
 
     def position(self, job: Job) -> int:
         """1 for the job that is next."""
-        return 1 + self._db.row(_AHEAD, {"model": job.model, "rank": job.rank, "seq": job.seq})[0]
+        return self.turns.position(job)
 
-    def depth(self, model: str, priority: int) -> tuple[int, int]:
-        """How many queued jobs a new one would stand behind, and how many it would pass."""
-        return tuple(self._db.row(_DEPTH, {"model": model, "rank": -priority}))
+    def depth(self, model: str) -> int:
+        return self._db.row(sa.select(sa.func.count()).where(_QUEUED, jobs.c.model == model))[0]
 
     def queues(self) -> list[ModelQueue]:
         oldest = Now() - sa.func.min(jobs.c.created_at)
@@ -114,27 +119,48 @@ class Jobs:
     def running(self, model: str) -> list[Job]:
         return self._all(jobs.select().where(_RUNNING, jobs.c.model == model))
 
-    def next_up(self, model: str, limit: int) -> list[Job]:
-        """Queued jobs, in the order of their claims."""
-        query = jobs.select().where(_QUEUED, jobs.c.model == model)
-        return self._all(query.order_by(jobs.c.rank, jobs.c.seq).limit(limit))
-
     def waiting(self, model: str) -> bool:
-        return self._exists(_QUEUED & (jobs.c.model == model))
+        """Whether a job waits that no cap holds back."""
+        return next(self._open_lanes(model), None) is not None
 
     def claim(self, model: str, worker_id: str) -> Job | None:
-        queue = jobs.alias()
-        best = (
-            sa.select(queue.c.seq)
-            .where(queue.c.status == "queued", queue.c.model == model)
-            .order_by(queue.c.rank, queue.c.seq)
-            .limit(1)
-            .with_for_update(skip_locked=True)
-        )
+        """The first job of the lane whose turn it is."""
+        emptied: set[tuple[int, str]] = set()
+        while opening := next(self._open_lanes(model, emptied), None):
+            lane, slot = opening
+            if not self.turns.take(model, lane):
+                continue
+            try:
+                job = self._claim_from(lane, model, worker_id, slot)
+            except sa.exc.IntegrityError:  # another worker has just taken that slot
+                continue
+            if job:
+                return job
+            emptied.add((lane.shared_rank, lane.owner))  # another worker is taking its last job
+        return None
+
+    def _open_lanes(self, model: str, skip: Container[tuple[int, str]] = ()) -> Iterator[tuple[Lane, int | None]]:
+        """In turn, those that their key's caps let start a job. With a free slot, if the key has only so many."""
+        for lane in self.turns.lanes(model):
+            if lane.held or (lane.shared_rank, lane.owner) in skip:
+                continue
+            budget = lane.max_daily_gpu_seconds
+            if budget is not None and self.usage.hold_if_spent(lane.owner, budget):
+                continue
+            if lane.max_running is None:
+                yield lane, None
+                continue
+            running = self._db.rows(sa.select(jobs.c.slot).where(_RUNNING, jobs.c.owner == lane.owner))
+            if len(running) < lane.max_running:
+                yield lane, min(set(range(len(running) + 1)) - {row.slot for row in running})
+
+    def _claim_from(self, lane: Lane, model: str, worker_id: str, slot: int | None) -> Job | None:
+        best = lane.in_order(model).limit(1).with_for_update(skip_locked=True)
         claimed = self._update(
             (jobs.c.seq == best.scalar_subquery()) & _QUEUED,
             status="in_progress",
             worker_id=worker_id,
+            slot=slot,
             token=jobs.c.token + 1,
             attempts=jobs.c.attempts + 1,
             lease_until=Now() + self._lease,
@@ -147,11 +173,19 @@ class Jobs:
         """Like the next three, false if the claim no longer holds."""
         return self._fenced(job, lease_until=Now() + self._lease)
 
-    def advance(self, job: Job, stage: str, progress: int) -> bool:
-        return self._fenced(job, stage=stage, progress=progress, stepped_at=Now(), lease_until=Now() + self._lease)
+    def advance(self, job: Job, stage: str, progress: int, **columns: Any) -> bool:
+        times = {"stepped_at": Now(), "lease_until": Now() + self._lease}
+        return self._fenced(job, stage=stage, progress=progress, **times, **columns)
 
     def complete(self, job: Job, report: dict[str, Any], **columns: Any) -> bool:
-        return self._fenced(job, **_ending("completed"), progress=100, report=report, **columns)
+        """A stream that was cancelled meanwhile stays so, and gains its recording."""
+        if self._fenced(job, **_ending("completed"), progress=100, report=report, **columns):
+            return True
+        if not job.stream:
+            return False
+        cancelled = (jobs.c.status == "cancelled") & (jobs.c.seq == job.seq) & (jobs.c.token == job.token)
+        # Not through `_update`: its end has been counted already.
+        return bool(self._all(jobs.update().where(cancelled).values(report=report, **columns).returning(jobs)))
 
     def fail(self, job: Job, code: str, message: str) -> bool:
         return self._fenced(job, **_failure(code, message))
@@ -192,7 +226,8 @@ class Jobs:
         self._db.rows(jobs.delete().where(jobs.c.seq == job.seq, _DELETED))
 
     def _hide(self, which: Condition) -> list[Job]:
-        blank = dict.fromkeys(["report", "error", "origin", "stream", "idempotency_key"])
+        self.usage.keep(which)
+        blank = dict.fromkeys(["report", "error", "origin", "stream", "idempotency_key", "webhook"])
         return self._update(which & _ENDED, **_ending("deleted"), request={}, **blank)
 
     def hand_back(self, worker_id: str) -> None:
@@ -222,7 +257,7 @@ class Jobs:
     def _requeue(self, which: Condition, cause: str, **values: Any) -> None:
         live = jobs.c.stream.is_not(None)  # a stream cannot begin again
         self._update(_RUNNING & which & live, **_failure("worker_lost", f"the stream's worker {cause}"))
-        self._update(_RUNNING & which & ~live, status="queued", stage=None, progress=0, worker_id=None, **values)
+        self._update(_RUNNING & which & ~live, **_leaving("queued"), progress=0, worker_id=None, **values)
 
     def _fenced(self, job: Job, **values: Any) -> bool:
         still_claimed = _RUNNING & (jobs.c.seq == job.seq) & (jobs.c.token == job.token)
@@ -231,7 +266,7 @@ class Jobs:
     def _update(self, which: Condition, **values: Any) -> list[Job]:
         changed = self._all(jobs.update().where(which).values(**values).returning(jobs))
         for job in changed:
-            if job.status in _ENDINGS:
+            if job.status in ENDINGS:
                 reason = f": {job.error['message']}" if job.error else ""
                 log.info("%s %s%s", job.id, job.status, reason)
                 self.tallies.ended(job)
@@ -247,8 +282,31 @@ class Jobs:
         return next(iter(self._all(statement)), None)
 
 
+def _new_row(request: ResolvedRequest, key: Key | None, columns: dict[str, Any]) -> dict[str, Any]:
+    size = (request.width, request.height)
+    values: dict[str, Any] = {
+        "model": request.model,
+        "request": request._settings(),
+        "owner": key.id if key else "",
+        "shared_rank": 0,
+        "output": describe_output(size, request.num_frames, request.seconds),
+    }
+    if key is None or key.admin:
+        values["shared_rank"] = -request.priority
+    else:
+        values["own_rank"] = -request.priority
+    if columns.get("stream"):  # its length is what has been made so far
+        values["output"] = describe_output(size, 0, 0.0)
+    return values | columns | {"status": "queued", "created_at": Now(), "completed_at": None}
+
+
+def _leaving(status: str) -> dict[str, Any]:
+    """What changes when an attempt ends, if one is under way."""
+    return {"status": status, "stage": None, "slot": None, "gpu_seconds": gpu_seconds_so_far()}
+
+
 def _ending(status: str) -> dict[str, Any]:
-    return {"status": status, "stage": None, "completed_at": Now()}
+    return {**_leaving(status), "completed_at": Now()}
 
 
 def _failure(code: str, message: str) -> dict[str, Any]:

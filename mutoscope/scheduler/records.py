@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypedDict
 
 JobStatus = Literal["queued", "in_progress", "completed", "failed", "cancelled", "deleted"]
-WorkerState = Literal["loading", "ready", "failing", "gone"]
+WorkerState = Literal["loading", "ready", "failing", "draining", "gone"]
+ENDINGS = ("completed", "failed", "cancelled")
 
 
 class Failure(TypedDict):
@@ -20,7 +21,9 @@ class Job:
     id: str
     model: str
     request: dict[str, Any]  # a ResolvedRequest, with digests in place of its images
-    rank: int
+    owner: str
+    shared_rank: int
+    own_rank: int
     status: JobStatus
     stage: str | None
     progress: int
@@ -39,6 +42,17 @@ class Job:
     stream: dict[str, str] | None
     idempotency_key: str | None
     body_digest: str | None
+    gpu_seconds: float
+    ticket: int | None
+    slot: int | None
+    webhook: str | None
+    remixed_from: str | None
+    retried_from: str | None
+
+    @property
+    def has_video(self) -> bool:
+        """A stream that is cancelled keeps its recording."""
+        return self.status == "completed" or (self.status == "cancelled" and self.report is not None)
 
     @property
     def run_seconds(self) -> float:
@@ -46,6 +60,20 @@ class Job:
         if self.started_at is None or self.completed_at is None:
             return 0.0
         return self.completed_at - self.started_at
+
+
+@dataclass(frozen=True)
+class Key:
+    id: str  # the `owner` of its jobs
+    name: str
+    digest: str
+    admin: bool
+    max_queued: int | None = None
+    max_running: int | None = None
+    max_daily_gpu_seconds: float | None = None
+    held_until: float | None = None
+    created_at: float = 0.0
+    revoked_at: float | None = None
 
 
 class LiveWorker(NamedTuple):

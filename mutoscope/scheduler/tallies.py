@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.exc import SQLAlchemyError
 
 from mutoscope.scheduler.database import Database, tallies
@@ -19,8 +18,7 @@ _COLUMNS = ("metric", "model", "label", "part")
 class Tallies:
     def __init__(self, database: Database) -> None:
         self._db = database
-        dialect = sqlite if database.is_sqlite else postgresql
-        insert = dialect.insert(tallies)
+        insert = database.insert(tallies)
         added = {"value": tallies.c.value + insert.excluded.value}
         self._add = insert.on_conflict_do_update(index_elements=_COLUMNS, set_=added)
 

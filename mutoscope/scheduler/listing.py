@@ -1,0 +1,46 @@
+"""The jobs that one caller may see. Routes find jobs only through this."""
+
+import re
+from collections.abc import Collection
+from typing import Any
+
+import sqlalchemy as sa
+
+from mutoscope.scheduler.database import Database, jobs
+from mutoscope.scheduler.records import Job
+
+
+class Listing:
+    def __init__(self, database: Database, owner: str | None) -> None:
+        """With no owner, everyone's."""
+        self._db = database
+        self._whose = sa.true() if owner is None else jobs.c.owner == owner
+
+    def get(self, job_id: str, deleted_too: bool = False) -> Job | None:
+        if not re.fullmatch("video_[0-9a-f]{24}", job_id):
+            return None
+        found = self._all(jobs.select().where(jobs.c.id == job_id))
+        if not found or (found[0].status == "deleted" and not deleted_too):
+            return None
+        return found[0]
+
+    def page(self, after: Job | None, limit: int, ascending: bool, statuses: Collection[str] = ()) -> list[Job]:
+        order = jobs.c.seq.asc() if ascending else jobs.c.seq.desc()
+        query = jobs.select().where(_shown(statuses)).order_by(order).limit(limit)
+        if after and ascending:
+            query = query.where(jobs.c.seq > after.seq)
+        elif after:
+            query = query.where(jobs.c.seq < after.seq)
+        return self._all(query)
+
+    def count(self, statuses: Collection[str] = ()) -> int:
+        return self._db.row(sa.select(sa.func.count()).where(_shown(statuses), self._whose))[0]
+
+    def _all(self, query: sa.Select[Any]) -> list[Job]:
+        return [Job(**row._asdict()) for row in self._db.rows(query.where(self._whose))]
+
+
+def _shown(statuses: Collection[str]) -> sa.ColumnElement[bool]:
+    if statuses:
+        return jobs.c.status.in_(sorted(set(statuses)))
+    return jobs.c.status != "deleted"
