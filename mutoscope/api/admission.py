@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from sqlalchemy.exc import IntegrityError
 from starlette.exceptions import HTTPException
 
+from mutoscope.api.callers import Caller
 from mutoscope.api.catalogue import Catalogue
 from mutoscope.api.drafts import Drafts, Files, Kind
 from mutoscope.errors import RequestError
@@ -49,7 +50,7 @@ class Admission:
         except IntegrityError:  # the same key, at the same moment
             return _replayed(self._backend.jobs.by_key(str(key)), columns["body_digest"])
 
-    def stream(self, fields: dict[str, Any], link: dict[str, str]) -> Admitted:
+    def stream(self, fields: dict[str, Any], link: dict[str, str], caller: Caller | None = None) -> Admitted:
         with self._drafts.draft("stream", fields, self._job) as draft:
             return self._commit(draft.request, draft.files, {"stream": link})
 
@@ -78,7 +79,7 @@ class Admission:
             raise
         backend.bell.ring(request.model)
         log.info("%s queued for %s", job.id, job.model)
-        return Admitted(job)
+        return Admitted(job, backend.jobs.position(job))
 
     def _check_limits(self, request: ResolvedRequest, columns: dict[str, Any]) -> None:
         settings = self._settings

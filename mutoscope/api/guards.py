@@ -10,6 +10,7 @@ from starlette.requests import HTTPConnection
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from mutoscope.api.callers import SCOPE_KEY, Caller
 from mutoscope.api.errors import error_response
 from mutoscope.api.keys import has_key
 from mutoscope.api.pages import sign_in_page
@@ -53,6 +54,7 @@ class Gate:
         self._local_only = not (self._keys or settings.allow_unauthenticated)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        scope[SCOPE_KEY] = Caller()
         refusal = None if _is_exempt(scope) else self._refusal(HTTPConnection(scope))
         answer = refusal or self._app
         await answer(scope, receive, send)
