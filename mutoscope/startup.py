@@ -1,20 +1,32 @@
-"""For Mutoscope's own processes. A library's user keeps their collector as it is."""
+"""For Mutoscope's own processes. A library's user keeps their collector and their modules as they are."""
 
 import functools
 import gc
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from mutoscope.engine import Engine
 
 
-@functools.cache
-def import_engine() -> type["Engine"]:
-    """torch and diffusers make many objects that live for good. Scanning them takes a third of a start-up."""
+@contextmanager
+def importing() -> Iterator[None]:
+    """Imports make many objects that live for good. Scanning them takes up to a third of a start-up."""
     gc.disable()
     try:
-        from mutoscope.engine import Engine
+        yield
     finally:
         gc.freeze()
         gc.enable()
+
+
+@functools.cache
+def import_engine() -> type["Engine"]:
+    # diffusers imports peft if it finds it, and Mutoscope applies LoRAs itself. None marks a module as absent.
+    if "diffusers" not in sys.modules:
+        sys.modules.setdefault("peft", None)  # type: ignore[arg-type]
+    with importing():
+        from mutoscope.engine import Engine
     return Engine
