@@ -1,12 +1,45 @@
 import functools
+import os
+import sys
 
 import pytest
 from hypothesis import settings
 
+from mutoscope.startup import importing
 from tests.support.server import FAULTS, Server
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
+
+# Containers often set this, and each process that a test starts would compile the whole package again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
+
+# Under xdist these start first, so that no core waits for one of them at the end.
+LONGEST = (
+    "tests/worker/test_faults.py",
+    "tests/attention/test_triton.py",
+    "tests/batch/test_runs.py",
+    "tests/pipeline/test_fused.py",
+    "tests/worker/",
+    "tests/extend/",
+    "tests/cli/",
+    "tests/api/",
+)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    with importing():
+        return (yield)
+
+
+def pytest_collection_modifyitems(config, items):
+    def rank(item):
+        return next((place for place, start in enumerate(LONGEST) if item.nodeid.startswith(start)), len(LONGEST))
+
+    if hasattr(config, "workerinput"):
+        items.sort(key=rank)
 
 
 @pytest.fixture(scope="session")
