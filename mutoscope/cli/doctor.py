@@ -129,6 +129,7 @@ def _show_memory_plans(model: str | None, size: str | None, gibibytes: float) ->
             width, height = map(int, asked.split("x"))
             work = work._replace(width=width, height=height)
         plan = Planner(spec, LoadOptions(), work, available).plan(work)
+        work = work._replace(tiled_encode=plan.tiled_encode)
         peaks = [
             peak_bytes(spec, work, "none", plan.tiled, text_stays=True),
             peak_bytes(spec, work, "model", plan.tiled),
@@ -137,6 +138,8 @@ def _show_memory_plans(model: str | None, size: str | None, gibibytes: float) ->
         verdict: list[str] = [plan.offload]
         if plan.offload == "none" and not plan.text_stays:
             verdict = ["the text encoder alone"]
+        if plan.tiled_encode:
+            verdict.append("tiled encoding")
         if plan.tiled:
             verdict.append("tiled decoding")
         if plan.peak > available:

@@ -96,7 +96,7 @@ def read_header(path: Path) -> Entries | None:
 
 def add_shard(entries: Entries, shard: Entries) -> None:
     for key, entry in shard.items():
-        if key in entries:
+        if key in entries and key != "scaled_fp8":  # ComfyUI's marker, which each scaled file has
             raise ModelError(f"{entries[key].file} and {entry.file.name} both hold {key}. Name one of the files")
         entries[key] = entry
 

@@ -10,9 +10,10 @@ from typing import NamedTuple
 from mutoscope.errors import ModelError
 from mutoscope.models import shapes
 from mutoscope.models.headers import Entries
-from mutoscope.models.layouts import split_components
-from mutoscope.models.recipes import rows_shaped, shape_of_tensors
+from mutoscope.models.layouts import is_vace_module, split_components
+from mutoscope.models.recipes import VACE_MODULE_ADVICE, rows_shaped, shape_of_tensors, with_experts
 from mutoscope.models.spec import ModelSpec
+from mutoscope.models.walking import files_under
 from mutoscope.options.files import WEIGHT_SUFFIXES
 
 _LORA_KEY = re.compile(r"blocks[._]\d+[._](self_attn|cross_attn|ffn)[._].*(lora|lokr)")
@@ -22,7 +23,7 @@ _CLIP_WIDTH = 1280
 
 class Found(NamedTuple):
     path: Path
-    kind: str  # a component, "all-in-one", "lora", or "unusable"
+    kind: str  # a component, "all-in-one", "lora", "vace_module" or "unusable"
     storage: str = ""
     note: str = ""
     components: dict[str, Entries] = {}  # noqa: RUF012
@@ -50,26 +51,20 @@ def find_files(folder: Path, read: Callable[[Path], Entries]) -> list[Found]:
 
 
 def _weight_files(folder: Path) -> Iterator[Path]:
-    """Links are followed, since people keep large files on other disks."""
     candidates = (folder / "ComfyUI/models", folder / "models", folder)
     models = next(path for path in candidates if path.is_dir())
-    seen = set()
-    for parent, folders, files in os.walk(models, followlinks=True):
-        if os.path.realpath(parent) in seen:
-            folders.clear()
-            continue
-        seen.add(os.path.realpath(parent))
-        folders[:] = sorted(name for name in folders if not name.startswith("."))
-        for name in sorted(files):
-            whole = name.lower().endswith(WEIGHT_SUFFIXES) and not _SHARD.search(name)
-            if whole or name.endswith(".index.json"):
-                yield Path(parent, name)
+    for path in files_under(models, hidden=False):
+        whole = path.name.lower().endswith(WEIGHT_SUFFIXES) and not _SHARD.search(path.name)
+        if whole or path.name.endswith(".index.json"):
+            yield path
 
 
 def _identify(path: Path, entries: Entries) -> Found | None:
     components = split_components(entries).components
     components = {name: own for name, own in components.items() if _is_wans(name, own)}
     if not components:
+        if is_vace_module(entries):
+            return Found(path, "vace_module", _storage(entries), VACE_MODULE_ADVICE)
         if any(_LORA_KEY.search(key) for key in entries):
             return Found(path, "lora", _storage(entries))
         return None
@@ -110,11 +105,13 @@ def serve_commands(found: list[Found]) -> Iterator[list[str]]:
     transformers = [item for item in found if "transformer" in item.components]
     for item in transformers:
         rows = rows_shaped(shape_of_tensors(item.components["transformer"]))
-        pair = next((row for row in rows if row.experts == 2), None)
-        singles = [row for row in rows if row.experts == 1]
+        pair = next(iter(with_experts(rows, 2)), None)
+        singles = with_experts(rows, 1)
         if pair and (partner := _low_noise_partner(item, transformers)):
-            arguments = ["--model", pair.name, "--transformer", str(item.path), "--transformer-2", str(partner.path)]
-            yield _command(arguments, pair, item, found)
+            arguments = ["--model", pair.name, "--transformer", str(item.path)]
+            if pair.vace:  # no alias has two experts
+                arguments = ["--model", str(item.path)]
+            yield _command([*arguments, "--transformer-2", str(partner.path)], pair, item, found)
         elif pair and item.kind == "all-in-one":
             yield _command(["--model", str(item.path)], pair, item, found)
         elif singles and not (pair and re.search("high|low", _role(item))):

@@ -101,7 +101,10 @@ _NOT_NEEDED = {
     "image_encoder": r"head|embeddings\.position_ids",
     "vae": r"",
 }
-_BYSTANDERS = re.compile(r"(.*\.)?(spiece_model|logit_scale|log_scale|visual_projection\.weight)|textual\..*")
+# `model_type.NAME` is a label in some of Kijai's files.
+_BYSTANDERS = re.compile(
+    r"(.*\.)?(spiece_model|logit_scale|log_scale|visual_projection\.weight|model_type\..*)|textual\..*"
+)
 
 
 def _unchanged(entries: Entries) -> Entries:
@@ -175,6 +178,8 @@ def split_components(entries: Entries) -> Contents:
     # The longest prefix takes its keys first, since an empty one matches all.
     for prefix, layout in sorted(_prefixes(entries), key=lambda found: -len(found[0])):
         own = {key.removeprefix(prefix): rest.pop(key) for key in list(rest) if key.startswith(prefix)}
+        if layout.component == "transformer":  # a VACE module has no prefix, whatever the model beside it has
+            own |= {key: rest.pop(key) for key in list(rest) if key.startswith("vace_") and key not in own}
         not_needed = re.compile(_NOT_NEEDED[layout.component])
         needed = {key: entry for key, entry in own.items() if not not_needed.fullmatch(key)}
         renamed = {_rename(key, layout.rules): entry for key, entry in needed.items()}
@@ -183,6 +188,13 @@ def split_components(entries: Entries) -> Contents:
             continue
         components[layout.component] = layout.finish(renamed)
     return Contents(components, sorted(rest))
+
+
+def is_vace_module(entries: Entries) -> bool:
+    """Control blocks without the model that they steer, as Kijai publishes them."""
+    if "transformer" in split_components(entries).components:
+        return False
+    return any(key.endswith("vace_blocks.0.after_proj.weight") for key in entries)
 
 
 def _prefixes(entries: Entries) -> list[tuple[str, _Layout]]:

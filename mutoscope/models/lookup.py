@@ -110,6 +110,9 @@ def _check_options(spec: ModelSpec, options: FileOptions) -> None:
         if option == "model_dir":
             if not components_in(snapshot_of(path)):
                 raise RequestError(f"{path} holds no checkpoint, in diffusers' layout or the Wan team's", option)
+        elif option == "transformer_2" and spec.vace and spec.experts == 1:
+            advice = "For two VACE experts, pass the high-noise file as --model"
+            raise RequestError(f"{spec.name} has no such component. {advice}", option)
         elif option not in needed_components(spec):
             raise RequestError(f"{spec.name} has no such component", option)
         elif path.is_file() and (entries := read_header(path)) is not None:

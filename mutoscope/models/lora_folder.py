@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 from mutoscope.errors import RequestError
+from mutoscope.models.walking import files_under
 
 _PEFT_NAME = "adapter_model"  # that of the weights in a folder that peft saved
 
@@ -12,7 +13,7 @@ def lora_files(folder: Path | None) -> dict[str, Path]:
     """The folder's LoRAs, by relative name without the extension."""
     if folder is None:
         return {}
-    paths = sorted(folder.rglob("*.safetensors"))
+    paths = sorted(path for path in files_under(folder) if path.name.endswith(".safetensors"))
     return {path.relative_to(folder).with_suffix("").as_posix(): path for path in paths}
 
 

@@ -44,6 +44,18 @@ class Workload(NamedTuple):
     tiny_decoder: bool = False  # in place of the VAE's
     block_bytes: float | None = None  # of one block's weights, where they are known. A file's may be quantised
     text_bytes: float | None = None  # of the text encoder's, likewise
+    references: int = 0  # VACE's images, each of which adds a latent frame
+    restyle: bool = False  # a source clip passes through the VAE's encoder
+    tiled_encode: bool = False
+
+
+class Stages(NamedTuple):
+    """The peak in each, in bytes."""
+
+    prompting: float
+    encoding: float
+    denoising: float
+    decoding: float
 
 
 def block_parameters(dims: Dims, clip_vision: bool = False, gated: bool = False) -> int:
@@ -56,15 +68,18 @@ def block_parameters(dims: Dims, clip_vision: bool = False, gated: bool = False)
     return projections * width**2 + 2 * width * dims.ffn
 
 
-def transformer_parameters(dims: Dims, clip_vision: bool = False) -> int:
-    return dims.layers * block_parameters(dims, clip_vision) + _outside_parameters(dims)
+def transformer_parameters(dims: Dims, clip_vision: bool = False, control_blocks: int = 0) -> int:
+    in_blocks = (dims.layers + control_blocks) * block_parameters(dims, clip_vision)
+    return in_blocks + _hint_parameters(dims, control_blocks) + _outside_parameters(dims)
 
 
 def block_bytes(spec: ModelSpec, work: Workload) -> float:
+    """The mean over the main blocks and any control blocks."""
     if work.block_bytes is not None:
         return work.block_bytes
     each = 1 if work.fp8 else work.weight_bytes
-    return each * block_parameters(spec.dims, spec.clip_vision, work.gated)
+    hints = _hint_parameters(spec.dims, spec.control_blocks) / spec.blocks
+    return each * (block_parameters(spec.dims, spec.clip_vision, work.gated) + hints)
 
 
 def denoising_bytes(spec: ModelSpec, work: Workload) -> float:
@@ -72,20 +87,23 @@ def denoising_bytes(spec: ModelSpec, work: Workload) -> float:
     dims = spec.dims
     width = dims.heads * dims.head_size
     tokens = spec.tokens(work.frames, work.height, work.width)
+    tokens += work.references * spec.tokens(1, work.height, work.width)
     if spec.causal:
         tokens = spec.causal.window * spec.tokens(1, work.height, work.width)  # after a change of prompt
 
     states = 12
     if work.gated:
         states += 2
+    if spec.vace:
+        states += 2  # the control blocks' own, and one hint
     if work.step_cache:
         states += 6  # a forecast and a slope for each guidance branch, the blocks' input and their new residual
     hidden = states * tokens * width * work.weight_bytes
     feed_forward = min(tokens, 16384) * (2 * dims.ffn * work.weight_bytes + 8 * width)
     plans = 8 * 4 * dims.heads * (tokens / 64) ** 2
-    orders = 16 * dims.layers * dims.heads * tokens
+    orders = 16 * spec.blocks * dims.heads * tokens
     context = 512 + 514 if spec.clip_vision else 512
-    context_keys = 4 * dims.layers * context * width * work.weight_bytes
+    context_keys = 4 * spec.blocks * context * width * work.weight_bytes
     unpacking = 0
     if block_bytes(spec, work) < 0.9 * block_parameters(dims, spec.clip_vision) * work.weight_bytes:
         unpacking = 10 * dims.ffn * width  # the largest quantised layer, on its way through fp32
@@ -115,16 +133,27 @@ def workspace_bytes(spec: ModelSpec, work: Workload, tiled: bool) -> float:
 
 
 def encoding_bytes(spec: ModelSpec, work: Workload) -> float:
-    """For a model whose every render passes a whole clip through the VAE's encoder."""
-    if spec.image != "channels":
+    """For a render that passes a whole clip through the VAE's encoder."""
+    if spec.image not in ("channels", "control") and not work.restyle:
         return 0
-    return work.height * work.width * _vae(spec).encoding + 3 * _clip_bytes(spec, work)
+    pixels = work.height * work.width
+    if not work.tiled_encode:
+        return pixels * _vae(spec).encoding
+    # Tiles are cut from the whole clip, which Wan 2.2's encoder has first folded to half the size.
+    pixels = min(pixels, _TILE * (spec.stride[1] // 8) ** 2)
+    return pixels * _vae(spec).encoding + 3 * _clip_bytes(spec, work)
 
 
 def peak_bytes(
     spec: ModelSpec, work: Workload, offload: Offload, tiled: bool, resident_blocks: int = 0, text_stays: bool = False
 ) -> float:
     """`resident_blocks` is for offloading by block. The text encoder, and CLIP with it, is placed by itself."""
+    return max(stage_bytes(spec, work, offload, tiled, resident_blocks, text_stays))
+
+
+def stage_bytes(
+    spec: ModelSpec, work: Workload, offload: Offload, tiled: bool, resident_blocks: int, text_stays: bool
+) -> Stages:
     held = _SLACK + work.lora_bytes
     whole_text, text_in_passing, clip = _encoder_bytes(spec, work)
     prompting = max(text_in_passing, clip)
@@ -134,18 +163,19 @@ def peak_bytes(
 
     vae = _vae(spec).parameters * 4 if _is_full_size(spec) else 0
     transformer = _transformer_bytes(spec, work, offload, resident_blocks)
+    encoding = encoding_bytes(spec, work)
     denoising = denoising_bytes(spec, work)
     if spec.causal:  # its transformer and VAE take turns at every block, and their caches last the whole render
         decoding = decoding_bytes(spec, work, tiled=False, fused=work.fused_decoder)
-        between_decodes = decoding / 2 + max(prompting, denoising)
-        in_a_decode = decoding + workspace_bytes(spec, work, tiled=False)
-        return held + vae + transformer + _kv_cache_bytes(spec, work) + max(between_decodes, in_a_decode)
+        held += vae + transformer + _kv_cache_bytes(spec, work) + decoding / 2 + encoding / 2
+        in_a_decode = decoding / 2 + workspace_bytes(spec, work, tiled=False)
+        return Stages(held + prompting, held + encoding / 2, held + denoising, held + in_a_decode)
 
     decoding = decoding_bytes(spec, work, tiled, work.fused_decoder) + workspace_bytes(spec, work, tiled)
-    coding = max(decoding, encoding_bytes(spec, work))
     if offload == "none":
-        return held + vae + spec.experts * transformer + max(prompting, denoising, coding)
-    return held + max(prompting, transformer + denoising, vae + coding)
+        held += vae + spec.experts * transformer
+        return Stages(held + prompting, held + encoding, held + denoising, held + decoding)
+    return Stages(held + prompting, held + vae + encoding, held + transformer + denoising, held + vae + decoding)
 
 
 def choose_offload(spec: ModelSpec, work: Workload, available: float, tiled: bool = False) -> Offload:
@@ -160,12 +190,12 @@ def choose_offload(spec: ModelSpec, work: Workload, available: float, tiled: boo
 
 def choose_unit(spec: ModelSpec, work: Workload, available: float) -> Offload:
     """Whether offloading must go by block."""
-    return "model" if blocks_that_fit(spec, work, available) == spec.dims.layers else "block"
+    return "model" if blocks_that_fit(spec, work, available) == spec.blocks else "block"
 
 
 def blocks_that_fit(spec: ModelSpec, work: Workload, available: float) -> int:
     """How many of an offloaded transformer's can stay from one forward to the next."""
-    for count in range(spec.dims.layers, 0, -1):
+    for count in range(spec.blocks, 0, -1):
         if spec.causal:
             needed = peak_bytes(spec, work, "block", tiled=False, resident_blocks=count)
         else:  # the other models are away
@@ -196,6 +226,13 @@ def _outside_parameters(dims: Dims) -> int:
     return width * (8 * width + dims.text)
 
 
+def _hint_parameters(dims: Dims, control_blocks: int) -> int:
+    """Each control block projects its hint, and the first also its input."""
+    if not control_blocks:
+        return 0
+    return (control_blocks + 1) * (dims.heads * dims.head_size) ** 2
+
+
 def _clip_bytes(spec: ModelSpec, work: Workload) -> int:
     """One clip's pixels in fp32."""
     return 12 * work.height * work.width * min(work.frames, spec.frames)
@@ -211,7 +248,7 @@ def _encoder_bytes(spec: ModelSpec, work: Workload) -> tuple[float, float, float
 
 
 def _transformer_bytes(spec: ModelSpec, work: Workload, offload: Offload, resident_blocks: int) -> float:
-    blocks = spec.dims.layers
+    blocks = spec.blocks
     if offload == "block":
         blocks = min(blocks, resident_blocks + 2)  # one computing, and one arriving
     return 4 * _outside_parameters(spec.dims) + blocks * block_bytes(spec, work)

@@ -10,8 +10,10 @@ from mutoscope.models.memory import (
     blocks_that_fit,
     choose_offload,
     choose_unit,
+    encoding_bytes,
     needs_tiles,
     peak_bytes,
+    stage_bytes,
 )
 from mutoscope.models.sources import weight_bytes
 from mutoscope.models.spec import ModelSpec
@@ -27,6 +29,7 @@ class Plan(NamedTuple):
     resident_blocks: int  # of the expert that is at work
     tiled: bool
     peak: float  # bytes
+    tiled_encode: bool = False
 
 
 def default_workload(spec: ModelSpec, options: LoadOptions, itemsize: int = 2) -> Workload:
@@ -45,7 +48,7 @@ def default_workload(spec: ModelSpec, options: LoadOptions, itemsize: int = 2) -
     )
     sizes = weight_bytes(spec, options, itemsize)
     largest_expert = max(sizes["transformer"], sizes.get("transformer_2", 0))
-    block = min(block_bytes(spec, work), largest_expert / spec.dims.layers)  # less, if its file is quantised
+    block = min(block_bytes(spec, work), largest_expert / spec.blocks)  # less, if its file is quantised
     return work._replace(block_bytes=block, text_bytes=sizes["text_encoder"])
 
 
@@ -83,9 +86,18 @@ class Planner:
         offload = self.offload
         if self._automatic and offload != "none":
             offload = "block" if ran_out_before else choose_unit(self._spec, work, self.available)
+        if self._needs_tiled_encode(work, offload):
+            work = work._replace(tiled_encode=True)
         tiled = self._always_tiled or needs_tiles(self._spec, work, offload, self.available, self.text_stays)
-        resident = self._spec.dims.layers
+        resident = self._spec.blocks
         if offload == "block":
             resident = 0 if ran_out_before else blocks_that_fit(self._spec, work, self.available)
         peak = peak_bytes(self._spec, work, offload, tiled, resident, self.text_stays)
-        return Plan(offload, self.text_stays, resident, tiled, peak)
+        return Plan(offload, self.text_stays, resident, tiled, peak, work.tiled_encode)
+
+    def _needs_tiled_encode(self, work: Workload, offload: Offload) -> bool:
+        spec = self._spec
+        if spec.causal:  # it encodes a block at a time, from one cache
+            return False
+        tiles_help = encoding_bytes(spec, work._replace(tiled_encode=True)) < encoding_bytes(spec, work)
+        return tiles_help and stage_bytes(spec, work, offload, False, 0, self.text_stays).encoding > self.available

@@ -8,16 +8,20 @@ from typing import Any, NamedTuple
 from mutoscope.errors import ModelError
 from mutoscope.models.headers import Entries, read_header
 from mutoscope.models.hub import read_config
-from mutoscope.models.layouts import split_components
+from mutoscope.models.layouts import is_vace_module, split_components
 from mutoscope.models.shapes import Config, control_blocks, transformer_config, transformer_dims
 from mutoscope.models.sources import components_in
 from mutoscope.models.spec import Dims, ModelSpec
-from mutoscope.models.table import FASTWAN_LEVELS, MODELS
+from mutoscope.models.table import FASTWAN_LEVELS, MODELS, with_two_experts
 
 log = logging.getLogger(__name__)
 _WAN_MODULES = {"patch_embedding", "condition_embedder", "blocks", "proj_out", "scale_shift_table", "scaled_fp8"}
 _VACE_MODULES = {"vace_patch_embedding", "vace_blocks"}
 _TRANSFORMERS = ("WanTransformer3DModel", "WanVACETransformer3DModel")
+VACE_MODULE_ADVICE = (
+    "It is a VACE module, which needs a text-to-video transformer of its size. Put the two, or links to them, "
+    "in a folder of their own, and pass --model wan2.1-vace-14b (or -1.3b) --transformer FOLDER"
+)
 
 
 class Shape(NamedTuple):
@@ -72,6 +76,13 @@ def rows_shaped(shape: Shape, sampler: str = "checkpoint") -> list[ModelSpec]:
     return [row for row in whole if shape_of_spec(row) == shape and row.sampler == sampler]
 
 
+def with_experts(rows: list[ModelSpec], count: int) -> list[ModelSpec]:
+    """Those that have so many. VACE comes with one or two, in the same shapes."""
+    if count == 2:
+        rows = [with_two_experts(row) if row.vace else row for row in rows]
+    return [row for row in rows if row.experts == count]
+
+
 def describe_diffusers(name: str, source: str, folder: Path) -> ModelSpec:
     """From configs alone, so that a hub id means the same before and after its weights are downloaded."""
     index = read_config(folder / "model_index.json")
@@ -97,7 +108,7 @@ def describe_diffusers(name: str, source: str, folder: Path) -> ModelSpec:
         spec = replace(spec, sampler="renoise", levels=FASTWAN_LEVELS, steps=3, guidance=1.0, density=0.2)
 
     rows = rows_shaped(shape, spec.sampler)
-    rows = [row for row in rows if row.dims == spec.dims and row.experts == spec.experts]
+    rows = [row for row in with_experts(rows, spec.experts) if row.dims == spec.dims]
     if not rows:
         return _announce(spec, None)
     row = _closest(rows, folder, spec.shift)
@@ -143,9 +154,11 @@ def describe_original(name: str, folder: Path) -> ModelSpec:
     config = read_config(home / "config.json")
     entries = _transformer_in(components_in(folder).get("transformer", home))
     shape = shape_of_tensors(entries)
-    rows = [row for row in rows_shaped(shape) if (row.experts == 2) == two_experts]
+    experts = 2 if two_experts else 1
+    rows = with_experts(rows_shaped(shape), experts)
     if not rows:
-        rows = [MODELS[_family(shape, two_experts, config.get("model_type"))]]
+        family = [MODELS[_family(shape, two_experts, config.get("model_type"))]]
+        rows = with_experts(family, experts) or family
     row = _closest(rows, folder)
     heads = config.get("num_heads") or row.dims.heads
     dims = Dims(heads, shape.layers, shape.ffn, shape.channels, shape.width // heads, shape.text)
@@ -181,6 +194,8 @@ def what_it_is(entries: Entries) -> str:
     flags = [f"--{name.replace('_', '-')}" for name in split_components(entries).components]
     if flags:
         return f"It suits {' or '.join(flags)}"
+    if is_vace_module(entries):
+        return VACE_MODULE_ADVICE
     if any("lora" in key.lower() for key in entries):
         return "It is a LoRA: use --lora"
     return f"Its first tensor is {next(iter(entries), 'missing')}"
@@ -194,11 +209,11 @@ def describe_file(name: str, path: Path, second_expert: bool) -> ModelSpec:
             f"{path} ({shape}) is shaped like no known checkpoint. "
             f"Name the folder of the model that it belongs to: --model FOLDER --transformer {path}"
         )
-    pairs = [row for row in rows if row.experts == 2]
-    singles = [row for row in rows if row.experts == 1]
+    pairs = with_experts(rows, 2)
+    singles = with_experts(rows, 1)
     if pairs and second_expert:
         row = pairs[0]
-    elif not pairs:
+    elif not pairs or shape.control_blocks:
         row = singles[0]
     elif "vae" in components_in(path):  # an all-in-one merge is a whole model, so it has one expert
         row = replace((singles or pairs)[0], boundary=None, guidance_2=None)

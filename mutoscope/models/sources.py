@@ -169,7 +169,8 @@ def local_entries(file: HubFile, component: str) -> Entries | None:
 
 def weight_bytes(spec: ModelSpec, options: FileOptions, itemsize: int) -> dict[str, int]:
     """Each component's size in memory. One that is not on disk yet is taken to be Wan's, unquantised."""
-    parameters: dict[str, float] = {"transformer": transformer_parameters(spec.dims, spec.clip_vision)}
+    parameters: dict[str, float] = {}
+    parameters["transformer"] = transformer_parameters(spec.dims, spec.clip_vision, spec.control_blocks)
     if spec.dims.text == 4096:  # any other is a toy, whose other components are negligible
         parameters["text_encoder"] = 5.681e9
         parameters["image_encoder"] = 0.632e9

@@ -61,6 +61,11 @@ def _vace(alias: str, base: ModelSpec, repository: str, control_blocks: int, gig
     return replace(row, control_blocks=control_blocks, gigabytes=gigabytes)
 
 
+def with_two_experts(vace: ModelSpec) -> ModelSpec:
+    """Wan 2.2 VACE Fun, with the settings of Alibaba PAI's own script. It has no diffusers repository of theirs."""
+    return replace(vace, boundary=0.875, shift=12.0)
+
+
 def _causal(alias: str, base: ModelSpec, causal: Causal, weights: Weights, **more: Any) -> ModelSpec:
     settings = {"sampler": "renoise", "steps": 4, "shift": 5.0, "guidance": 1.0, "negative_prompt": "", **more}
     return replace(base, name=alias, causal=causal, weights=weights, image="none", **settings)

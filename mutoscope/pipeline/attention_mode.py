@@ -66,6 +66,7 @@ class AttentionMode:
         if request.attention == "sparse" or parts.gated:
             return None
         tokens = parts.spec.tokens(request.num_frames, request.height, request.width)
+        tokens += len(request.reference_images or ()) * parts.spec.tokens(1, request.height, request.width)
         shape = (tokens, parts.spec.dims.heads, parts.spec.dims.head_size)
         reuse = self._reuse()
         if sparse_pays(shape, request.density, parts.device, parts.dtype, parts.kernels, parts.dense, *reuse):

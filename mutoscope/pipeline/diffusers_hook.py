@@ -10,6 +10,8 @@ from torch import Tensor
 from mutoscope.attention.seam import Site, SparsePolicy, checked_kernels, int8_works
 from mutoscope.pipeline.transformer import rotate
 
+_TRANSFORMERS = ("WanTransformer3DModel", "WanVACETransformer3DModel")
+
 
 class SparseAttentionHandle:
     """What `use_sparse_attention` returns."""
@@ -27,9 +29,9 @@ class SparseAttentionHandle:
         self._site = Site((1, 1, 1))
         self._passes: Counter[int] = Counter()  # by step; guidance makes two
         self._hooks = [model.register_forward_pre_hook(self._locate, with_kwargs=True) for model in models]
-        self._replaced = [(block.attn1, block.attn1.processor) for model in models for block in model.blocks]
+        self._replaced = [(block.attn1, block.attn1.processor) for model in models for block in _blocks(model)]
         for model in models:
-            for layer, block in enumerate(model.blocks):
+            for layer, block in enumerate(_blocks(model)):
                 block.attn1.set_processor(_Processor(self, layer, block.attn1.processor))
 
     def report(self) -> dict[str, Any] | None:
@@ -94,14 +96,19 @@ class _Processor:
         return attn.to_out[0](out.flatten(2))
 
 
+def _blocks(model: Any) -> list[Any]:
+    """In the order of their layer numbers: VACE's control blocks follow the main ones."""
+    return [*model.blocks, *getattr(model, "vace_blocks", ())]
+
+
 def use_sparse_attention(
     pipeline: Any, density: float = 0.125, attention_tolerance: float | None = None, attention_int8: bool = False
 ) -> SparseAttentionHandle:
     """Give a diffusers Wan pipeline sparse self-attention, with the warm-up and measurement that the engine uses."""
     found = (getattr(pipeline, name, None) for name in ("transformer", "transformer_2"))
     models = [model for model in found if model is not None]
-    if not models or not all(type(model).__name__ == "WanTransformer3DModel" for model in models):
-        raise TypeError(f"{type(pipeline).__name__} is not a diffusers pipeline with a WanTransformer3DModel")
+    if not models or not all(type(model).__name__ in _TRANSFORMERS for model in models):
+        raise TypeError(f"{type(pipeline).__name__} is not a diffusers pipeline with a {' or '.join(_TRANSFORMERS)}")
     if not 0 < density <= 1:
         raise ValueError(f"density must be above 0 and at most 1, not {density}")
     earlier = models[0].blocks[0].attn1.processor

@@ -111,12 +111,15 @@ class Parts:
             height=request.height,
             width=request.width,
             step_cache=request.step_cache,
+            references=len(request.reference_images or ()),
+            restyle=request.input_video is not None,
         )
 
     def _follow_plan(self, work: Workload) -> None:
         self._work = work
         self.plan = self.planner.plan(work, ran_out_before=work in self._too_large)
         self.residency.offload = self.plan.offload
+        self.vae.tiled_encode = self.plan.tiled_encode
         for expert in self.experts:
             self.residency.keep_blocks(expert, self.plan.resident_blocks)
 
@@ -132,6 +135,7 @@ class Parts:
             "sage attention": self.options.dense_backend == "sage",
             "bfloat16 decode": self.options.decode_dtype == "bfloat16" and not tiny,
             "tiny decoder": tiny,
+            "tiled encode": self.vae.tiled_encode,
             "tiled decode": self.vae.used_tiles,
         }
         return [name for name, in_use in used.items() if in_use]

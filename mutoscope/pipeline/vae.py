@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from diffusers.models.autoencoders.autoencoder_kl_wan import WanCausalConv3d, unpatchify
+from diffusers.models.autoencoders.autoencoder_kl_wan import WanCausalConv3d, patchify, unpatchify
 from torch import Tensor
 
 from mutoscope.events import Pixels
@@ -50,11 +50,12 @@ class Vae:
         self.channels: int = model.config.z_dim
         self.stride: int = model.config.scale_factor_spatial or 8
         self.used_tiles = False  # since this was last reset
+        self.tiled_encode = False  # for clips; by the memory plan, or after running out of memory
         self._residency = residency
         self._tiny_previews = tiny
         self._tiny_streams = tiny if tiny_use in ("streams", "all") else None
         self._tiny_clips = tiny if tiny_use == "all" else None
-        self._greys: dict[tuple[int, int, int], Tensor] = {}  # on the host, the oldest first
+        self._greys: dict[tuple[int, int, int, bool], Tensor] = {}  # on the host, the oldest first
         self._dtype = model.post_quant_conv.weight.dtype
         self._mean = torch.tensor(model.config.latents_mean, device=residency.device).view(1, -1, 1, 1, 1)
         self._scale = 1 / torch.tensor(model.config.latents_std, device=residency.device).view(1, -1, 1, 1, 1)
@@ -63,18 +64,44 @@ class Vae:
                 module.__class__ = _Conv
 
     def encode(self, pixels: Tensor) -> Tensor:
+        """If memory runs out, this clip and the request's later ones are encoded in tiles."""
+        if len(pixels) == 1:
+            return self.encode_stream(pixels, self.new_encoder_cache())
+        if not self.tiled_encode:
+            try:
+                return self.encode_stream(pixels, self.new_encoder_cache())
+            except (RuntimeError, MemoryError) as error:
+                if not out_of_memory(error):
+                    raise
+            log.warning("Out of memory while encoding; trying again in tiles.")
+            self._residency.recover()
+            self.tiled_encode = True
+        return self._encode_in_tiles(pixels)
+
+    def new_encoder_cache(self) -> list[Any]:
+        """For `encode_stream`."""
+        return [None] * sum(isinstance(module, WanCausalConv3d) for module in self.model.encoder.modules())
+
+    def encode_stream(self, pixels: Tensor, cache: list[Any]) -> Tensor:
+        """Continues from `cache`. A video's first call has 1 + 4n frames, and later ones 4n; any more are left out."""
         model = self._residency.use(self.model)
-        video = pixels.to(self._residency.device).permute(3, 0, 1, 2)[None] * 2 - 1
-        return (model.encode(video).latent_dist.mode() - self._mean) * self._scale
+        alone = 1 if cache[0] is None else 0
+        chunks = [pixels[start : start + 4] for start in range(alone, len(pixels) - 3, 4)]
+        if alone:
+            chunks.insert(0, pixels[:1])
+        encoded = [model.encoder(self._encoder_input(chunk), feat_cache=cache, feat_idx=[0]) for chunk in chunks]
+        return self._normalised(model.quant_conv(torch.cat(encoded, 2)))
 
     def encode_grey(self, frames: int, height: int, width: int) -> Tensor:
         """Of a video that is all mid-grey. It is encoded once for each size."""
         size = (frames, height, width)
-        if size not in self._greys:
-            self._greys[size] = self.encode(torch.full((*size, 3), GREY)).cpu()
+        latents = self._greys.get((*size, self.tiled_encode))
+        if latents is None:
+            latents = self.encode(torch.full((*size, 3), GREY)).cpu()
+            self._greys[*size, self.tiled_encode] = latents
             if len(self._greys) > _GREYS:
                 del self._greys[next(iter(self._greys))]
-        return self._greys[size].to(self._residency.device)
+        return latents.to(self._residency.device)
 
     def sketch(self, latents: Tensor) -> Pixels:
         """Three frames side by side: by the tiny decoder, or else at the latents' own size, with no decoder."""
@@ -118,6 +145,20 @@ class Vae:
             log.warning("Out of memory while decoding; trying again in tiles.")
             self._residency.recover()
         yield from map(_pixels, self._decode_in_tiles(latents)[:, :, done:].split(4, 2))
+
+    def _encode_in_tiles(self, pixels: Tensor) -> Tensor:
+        try:
+            return self._normalised(self._residency.use(self.model).tiled_encode(self._encoder_input(pixels)))
+        finally:
+            self.model.clear_cache()
+
+    def _encoder_input(self, pixels: Tensor) -> Tensor:
+        video = pixels.to(self._residency.device).permute(3, 0, 1, 2)[None] * 2 - 1
+        return patchify(video, self.model.config.patch_size or 1)
+
+    def _normalised(self, posterior: Tensor) -> Tensor:
+        """Its mode, which is the first half of its channels."""
+        return (posterior[:, : self.channels] - self._mean) * self._scale
 
     def _new_full_cache(self) -> list[Any]:
         return [None] * sum(isinstance(module, WanCausalConv3d) for module in self.model.decoder.modules())

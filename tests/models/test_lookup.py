@@ -63,6 +63,15 @@ def test_the_two_image_models_are_told_apart(tiny, tmp_path, name, shift, height
     assert find_model(real_configs(tiny, "i2v", tmp_path / name, shift=shift, **large)).size[1] == height
 
 
+@pytest.mark.parametrize(("family", "shift"), [("vace", 16), ("vace-a14b", 12)])
+def test_a_vace_folder_takes_its_makers_defaults(tiny, tmp_path, family, shift):
+    large = {"num_attention_heads": 40, "num_layers": 40, "ffn_dim": 13824, "vace_layers": list(range(0, 40, 5))}
+    spec = find_model(real_configs(tiny, family, tmp_path / "mine", **large))
+    assert (spec.vace, spec.blocks, spec.shift, spec.size) == (True, 48, shift, (1280, 720))
+    assert "control" in spec.summary()["tasks"]
+    assert find_model("Wan-AI/Wan2.1-VACE-14B") == MODELS["wan2.1-vace-14b"]
+
+
 def test_the_wan_teams_own_hub_id_runs_as_its_alias():
     assert find_model("Wan-AI/Wan2.1-T2V-1.3B") == MODELS["wan2.1-1.3b"]
 
@@ -77,6 +86,6 @@ def test_a_served_name_may_not_be_another_alias():
 def test_a_row_survives_json_and_so_does_one_without_the_newer_fields(spec):
     row = json.loads(json.dumps(asdict(spec)))
     assert spec_from_json(row) == spec
-    older = {name: value for name, value in row.items() if name not in ("svi", "recipe", "gigabytes")}
+    older = {name: value for name, value in row.items() if name not in ("svi", "recipe", "gigabytes", "control_blocks")}
     older["causal"] = row["causal"] and row["causal"][:4]
     assert spec_from_json(older).dims == spec.dims

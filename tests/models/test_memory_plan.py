@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from benchmarks.cost.counter import counting, meta
+from benchmarks.cost.vace import stock_vace
 from benchmarks.layouts import stock_transformer, stock_vae, tiny_decoder_weights
 from mutoscope.attention.seam import SparsePolicy
 from mutoscope.models import memory
@@ -17,7 +18,8 @@ from mutoscope.pipeline.fp8 import quantize_linears
 from mutoscope.pipeline.fused.launch import Fused
 from mutoscope.pipeline.residency import Residency
 from mutoscope.pipeline.tiny_decoder import TinyDecoder
-from mutoscope.pipeline.transformer import Context, Transformer
+from mutoscope.pipeline.transformer import Context, ControlInput, Transformer
+from mutoscope.pipeline.vace_transformer import VaceTransformer
 from mutoscope.pipeline.vae import Vae, prepare_decoder
 
 META = torch.device("meta")
@@ -96,6 +98,45 @@ def test_a_fused_sparse_forward_stays_within_its_estimate(alias):
         latents = meta(1, 16, *spec.latent_shape(*work[:3]))
         model(latents, meta(1, 1), Context(meta(1, 40, 4096)), SparsePolicy(0, 2, 0.125))
     assert 0.4 < count.peak / memory.denoising_bytes(spec, work) < 1  # the rest is for eager blocks
+
+
+@pytest.mark.parametrize("alias", ["wan2.1-vace-1.3b", "wan2.1-vace-14b"])
+def test_vaces_weights_are_counted(alias):
+    spec = MODELS[alias]
+    model = stock_vace(spec, spec.dims.layers, spec.control_blocks)
+    parameters = memory.transformer_parameters(spec.dims, control_blocks=spec.control_blocks)
+    assert parameters == pytest.approx(model.num_parameters(), rel=0.002)
+    size = sum(tensor.nbytes for tensor in VaceTransformer.adopt(model).all_blocks().parameters())
+    assert spec.blocks * block_bytes(spec, Workload(1, 1, 1)) == pytest.approx(size, rel=0.002)
+
+
+def test_vace_holds_one_hint_at_a_time_within_its_estimate():
+    spec = MODELS["wan2.1-vace-1.3b"]
+    work = Workload(spec.frames, *spec.size[::-1], references=2)
+    frames, height, width = spec.latent_shape(*work[:3])
+    peaks = []
+    for layers in (2, 4):
+        model = VaceTransformer.adopt(stock_vace(spec, layers, layers))
+        model.use_elementwise(Fused())
+        context = Context(meta(1, 40, 4096), control=ControlInput(meta(1, 96, frames + 2, height, width)))
+        with counting() as count:
+            model(meta(1, 16, frames + 2, height, width), meta(1, 1), context, SparsePolicy(0, layers, 0.125))
+        peaks.append(count.peak)
+    one_hint = 2 * spec.tokens(*work[:3]) * spec.dims.heads * spec.dims.head_size
+    assert peaks[1] - peaks[0] < one_hint
+    assert 0.4 < peaks[1] / memory.denoising_bytes(spec, work) < 1  # the rest is for eager blocks
+
+
+def test_a_clip_is_encoded_in_tiles_only_where_it_would_not_fit():
+    for alias, restyle in (("wan2.1-vace-14b", False), ("wan2.1-14b", True), ("wan2.1-i2v-720p", False)):
+        for gibibytes, tiled in ((15, True), (22, False)):
+            planned = planner(alias, gibibytes)
+            plan = planned.plan(planned.work._replace(restyle=restyle))
+            assert plan.tiled_encode == tiled, (alias, gibibytes)
+            work = planned.work._replace(restyle=restyle, tiled_encode=tiled)
+            assert memory.stage_bytes(MODELS[alias], work, plan.offload, False, 0, False).encoding <= planned.available
+    planned = planner("wan2.1-14b", 15)
+    assert not planned.plan(planned.work).tiled_encode
 
 
 def largest_convolution(count):

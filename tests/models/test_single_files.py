@@ -4,6 +4,7 @@ import json
 import math
 import shlex
 import struct
+from pathlib import Path
 
 import diffusers
 import pytest
@@ -14,7 +15,11 @@ from typer.testing import CliRunner
 from benchmarks.gpu.checkpoints import UMT5_XXL, WAN22_VAE
 from mutoscope import ModelError, RequestError
 from mutoscope.cli import app
+from mutoscope.models.headers import read_header
+from mutoscope.models.layouts import split_components
 from mutoscope.models.lookup import find_model
+from mutoscope.models.lora_folder import lora_files
+from mutoscope.models.shapes import transformer_config
 from mutoscope.models.sources import locate, weight_bytes
 from mutoscope.models.table import MODELS
 from mutoscope.options import LoadOptions
@@ -41,6 +46,9 @@ def transformer(alias):
     if spec.clip_vision:
         config |= {"image_dim": 1280, "added_kv_proj_dim": 5120}
         config["pos_embed_seq_len"] = 514 if spec.last_image == "required" else None
+    if spec.vace:
+        config |= {"num_layers": spec.dims.layers, "vace_layers": list(range(spec.control_blocks))}
+        return layouts.wan_transformer(diffusers.WanVACETransformer3DModel(**config))
     state = layouts.wan_transformer(diffusers.WanTransformer3DModel(**config))
     return {name.replace("blocks.0", f"blocks.{n}"): t for n in range(spec.dims.layers) for name, t in state.items()}
 
@@ -58,7 +66,7 @@ def comfy(tmp_path_factory):
             "diffusion_models/5b": layouts.prefixed("model.diffusion_model.", transformer("wan2.2-5b")),
             "diffusion_models/t2v_14B": text,
             "diffusion_models/i2v_720p": transformer("wan2.1-i2v-720p"),
-            "diffusion_models/flf2v": transformer("wan2.1-flf2v"),
+            "diffusion_models/flf2v": transformer("wan2.1-flf2v") | {"model_type.Wan2_1-FLF2V-14B-720P": torch.ones(1)},
             "diffusion_models/i2v_HIGH_noise": image,
             "diffusion_models/i2v_LOW_noise": image,
             "diffusion_models/t2v_high_noise": text,
@@ -120,6 +128,50 @@ def test_otherwise_the_message_says_what_to_do(comfy, model, options, message):
     model = model if model in MODELS else str(comfy(model))
     with pytest.raises((ModelError, RequestError), match=message):
         find_model(model, LoadOptions(**{option: comfy(name) for option, name in options.items()}))
+
+
+def test_vace_files_are_known_by_their_contents(comfy, tmp_path):
+    with torch.device("meta"):
+        small, large = transformer("wan2.1-vace-1.3b"), transformer("wan2.1-vace-14b")
+    module = {name: tensor for name, tensor in large.items() if name.startswith("vace_")}
+    files = {"a": layouts.prefixed("model.diffusion_model.", small), "b": large, "module": module}
+    files |= {"fun_high": large, "fun_low": large}
+    paths = {name: tmp_path / f"{name}.safetensors" for name in files}
+    for name, state in files.items():
+        hollow(paths[name], state)
+
+    rows = map(json.loads, CliRunner().invoke(app, ["models", str(tmp_path), "--json"]).stdout.splitlines())
+    rows = {Path(row["path"]).stem: row for row in rows}
+    assert [rows[name]["command"][3] for name in "ab"] == ["wan2.1-vace-1.3b", "wan2.1-vace-14b"]
+    assert rows["fun_high"]["command"][3:] == [str(paths["fun_high"]), "--transformer-2", str(paths["fun_low"])]
+    assert (rows["module"]["kind"], rows["module"]["command"]) == ("vace_module", None)
+
+    for name, blocks in (("a", 15), ("b", 8)):
+        spec = find_model(str(paths[name]))
+        assert (spec.vace, spec.control_blocks, spec.experts, spec.shift) == (True, blocks, 1, 16)
+    pair = find_model(str(paths["fun_high"]), LoadOptions(transformer_2=paths["fun_low"]))
+    assert (pair.vace, pair.boundary, pair.shift) == (True, 0.875, 12)
+    for name, steered in (("a", range(0, 30, 2)), ("b", range(0, 40, 5))):
+        entries = split_components(read_header(paths[name])).components["transformer"]
+        assert transformer_config(entries, 128)["vace_layers"] == list(steered)
+
+    refusals = [
+        ("wan2.1-14b", paths["b"], "8 VACE control blocks.* It suits --model wan2.1-vace-14b"),
+        ("wan2.1-vace-14b", comfy("diffusion_models/t2v_14B"), "It suits --model wan2.1-14b"),
+        ("wan2.1-vace-14b", paths["module"], "VACE module.* --transformer FOLDER"),
+    ]
+    for alias, path, message in refusals:
+        with pytest.raises(ModelError, match=message):
+            find_model(alias, LoadOptions(transformer=path))
+
+
+def test_loras_in_a_linked_folder_are_found(tmp_path):
+    for name in ("loras/z/own", "other disk/linked"):
+        hollow(tmp_path / f"{name}.safetensors", {})
+    (tmp_path / "loras/wan").symlink_to(tmp_path / "other disk")
+    (tmp_path / "loras/a").symlink_to(tmp_path / "loras/z")
+    (tmp_path / "loras/loop").symlink_to(tmp_path / "loras")
+    assert list(lora_files(tmp_path / "loras")) == ["wan/linked", "z/own"]
 
 
 def test_experts_that_look_swapped_get_a_warning(comfy, caplog):

@@ -39,15 +39,19 @@ def wan_transformer(model):
         layers = {0: image.norm1, 1: image.ff.net[0].proj, 3: image.ff.net[2], 4: image.norm2}
         modules |= {f"img_emb.proj.{index}": layer for index, layer in layers.items()}
         modules["img_emb.emb_pos"] = image.pos_embed
-    for index, block in enumerate(model.blocks):
+    modules["vace_patch_embedding"] = getattr(model, "vace_patch_embedding", None)
+    blocks = {f"blocks.{index}": block for index, block in enumerate(model.blocks)}
+    blocks |= {f"vace_blocks.{index}": block for index, block in enumerate(getattr(model, "vace_blocks", ()))}
+    for place, block in blocks.items():
         own = {"modulation": block.scale_shift_table, "norm3": block.norm2}
+        own |= {"before_proj": getattr(block, "proj_in", None), "after_proj": getattr(block, "proj_out", None)}
         own |= {"ffn.0": block.ffn.net[0].proj, "ffn.2": block.ffn.net[2]}
         for name, attn in (("self_attn", block.attn1), ("cross_attn", block.attn2)):
             layers = {"q": attn.to_q, "k": attn.to_k, "v": attn.to_v, "o": attn.to_out[0]}
             layers |= {"norm_q": attn.norm_q, "norm_k": attn.norm_k, "k_img": attn.add_k_proj, "v_img": attn.add_v_proj}
             layers["norm_k_img"] = getattr(attn, "norm_added_k", None)
             own |= {f"{name}.{letter}": layer for letter, layer in layers.items()}
-        modules |= {f"blocks.{index}.{name}": module for name, module in own.items()}
+        modules |= {f"{place}.{name}": module for name, module in own.items()}
     return _gather(modules)
 
 

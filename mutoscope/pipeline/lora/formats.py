@@ -1,8 +1,9 @@
 """Read a LoRA file, and match its tensors to a model's layers."""
 
 import logging
+import math
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -47,6 +48,8 @@ def match(file: LoraFile, model: Any, expert: int, name: str) -> tuple[dict[str,
         if not keys:
             continue
         parts = {role: _finite(file.tensors[key], key, name) for role, key in keys.items()}
+        if path == "patch_embedding" and _for_other_input(parts, target.shape):
+            continue
         try:
             scaling = scaling_for(file.config, expert, (path, wan_name(path)))
             deltas[path] = build_delta(parts, target.shape, target.is_matrix, scaling)
@@ -87,6 +90,15 @@ def _keys_by_layer(file: LoraFile, expert: int, name: str) -> dict[str, dict[Rol
         if first != text:
             raise RequestError(f"{name} holds several adapters, as {first} and {text}; save one to a file", "lora")
     return layers
+
+
+def _for_other_input(parts: Mapping[Role, Tensor], shape: Sequence[int]) -> bool:
+    """Text and image models share LoRAs, but not their input layer, which has 16 or 36 channels."""
+    change = parts.get("diff", parts.get("down"))
+    if change is None or change.ndim < 2:
+        return False
+    channels = math.prod(change.shape[1:]) / math.prod(shape[2:])
+    return {channels, shape[1]} == {16, 36}
 
 
 def _finite(tensor: Tensor, key: str, name: str) -> Tensor:

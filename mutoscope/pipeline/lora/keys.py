@@ -51,6 +51,8 @@ _WAN_NAMES = {
     "proj_out": "head.head",
     "scale_shift_table": "modulation",
 }
+# In VACE's control blocks, where `proj_out` is not the head.
+_CONTROL_NAMES = {"proj_in": "before_proj", "proj_out": "after_proj"}
 _FLAT_NAMES = {ours.replace(".", "_"): wans.replace(".", "_") for ours, wans in _WAN_NAMES.items()}
 
 _ROLES: dict[str, Role] = {
@@ -96,7 +98,7 @@ _KEY = re.compile(
 # What trainers call the transformer. It is matched after dots have become underscores.
 _PREFIX = re.compile(
     r"(?:(?:(?P<high>transformer_1)|(?P<low>transformer_2|dit2)"
-    r"|diffusion_model|base_model|model|module|generator|pipe|dit|transformer|unet|lora|lycoris)_+)*"
+    r"|diffusion_model|base_model|model|module|generator|pipe|dit|transformer|vace(?=_vace)|unet|lora|lycoris)_+)*"
 )
 
 
@@ -107,6 +109,7 @@ class Key(NamedTuple):
 
 
 def wan_name(path: str) -> str:
+    path = _with_control_names(path)
     for ours, wans in _WAN_NAMES.items():
         path = path.replace(ours, wans)
     return path
@@ -114,12 +117,19 @@ def wan_name(path: str) -> str:
 
 def flat_name(path: str) -> str:
     """One spelling for a layer, from diffusers' name, Wan's, or a mix of them, with dots or with underscores."""
-    name = f"_{path.replace('.', '_')}_"
+    name = f"_{_with_control_names(path).replace('.', '_')}_"
     for ours, wans in _FLAT_NAMES.items():
         name = name.replace(f"_{ours}_", f"_{wans}_")
     if name == "_modulation_":  # diffusers keeps the head's table at the top
         return "head_modulation"
     return name.strip("_")
+
+
+def _with_control_names(path: str) -> str:
+    if path.startswith("vace_blocks"):
+        for ours, wans in _CONTROL_NAMES.items():
+            path = path.replace(ours, wans)
+    return path
 
 
 def parse_key(key: str) -> Key | None:
