@@ -11,6 +11,7 @@ from sqlalchemy.exc import SQLAlchemyError
 from starlette.exceptions import HTTPException
 
 from mutoscope.api.admission import Admission
+from mutoscope.api.callers import Caller, caller_of
 from mutoscope.api.catalogue import Catalogue
 from mutoscope.api.errors import CODES
 from mutoscope.api.keys import matches
@@ -32,21 +33,21 @@ def realtime_routes(backend: Backend, admission: Admission, catalogue: Catalogue
     sessions: dict[str, Session] = {}
     opening = asyncio.Lock()  # a worker may dial back before its session is on the list
 
-    async def open_session(viewer: Viewer) -> tuple[Session, dict[str, Any]]:
+    async def open_session(viewer: Viewer, caller: Caller) -> tuple[Session, dict[str, Any]]:
         """With the fields of `video.start`."""
         start = await lobby.first_message(viewer)
         way_back = {"url": own_url, "secret": secrets.token_urlsafe(24), "format": start.format}
         async with opening:
-            job, position = await run_in_threadpool(admission.stream, start.request_fields(), way_back)
+            job, position = await run_in_threadpool(admission.stream, start.request_fields(), way_back, caller)
             spec = await run_in_threadpool(catalogue.find, job.model)
             steerable = spec.causal is not None or job.request["num_frames"] > spec.frames
             session = Session(backend, viewer, job, start.streaming_pacing, steerable)
             sessions[job.id] = session
         return session, {"format": start.format, "config": job.request, "queue_position": position}
 
-    async def stream(viewer: Viewer) -> dict[str, Any]:
+    async def stream(viewer: Viewer, caller: Caller) -> dict[str, Any]:
         with lobby.place(viewer):
-            session, facts = await open_session(viewer)
+            session, facts = await open_session(viewer, caller)
         job = session.job
         try:
             with suppress(WebSocketDisconnect):  # the session finds that out, and cleans up
@@ -60,7 +61,7 @@ def realtime_routes(backend: Backend, admission: Admission, catalogue: Catalogue
         await socket.accept()
         viewer = Viewer(socket)
         try:
-            fields = await stream(viewer)
+            fields = await stream(viewer, caller_of(socket))
             kind = "session.done"
         except WebSocketDisconnect:
             return
