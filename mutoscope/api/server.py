@@ -12,6 +12,7 @@ import uvicorn
 
 from mutoscope.api.app import create_app
 from mutoscope.api.messages import MAX_START_BYTES
+from mutoscope.api.webhooks import sending_webhooks
 from mutoscope.errors import RequestError
 from mutoscope.models.spec import ModelSpec
 from mutoscope.scheduler.backend import Backend
@@ -20,16 +21,18 @@ from mutoscope.settings import Settings
 log = logging.getLogger(__name__)
 
 
-def listen(settings: Settings) -> socket.socket:
+def listen(backend: Backend) -> socket.socket:
+    settings = backend.settings
+    may_be_public = settings.keys or backend.keys.all() or settings.allow_unauthenticated
     host = settings.host
     port = settings.port
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         address = str(socket.getaddrinfo(host or "0.0.0.0", port, family)[0][4][0])
-        if not (ipaddress.ip_address(address).is_loopback or settings.keys or settings.allow_unauthenticated):
+        if not (ipaddress.ip_address(address).is_loopback or may_be_public):
             raise RequestError(
                 f"on {host}, anyone who can reach this machine could use its GPUs and read its videos. "
-                "Set MUTOSCOPE_API_KEY, or pass --allow-unauthenticated"
+                "Set MUTOSCOPE_API_KEY, add a key with `mutoscope keys add NAME`, or pass --allow-unauthenticated"
             )
         listener = socket.create_server((address, port), family=family, backlog=2048)
     except (OSError, UnicodeError) as error:
@@ -72,10 +75,11 @@ def serving(
     )
     server = uvicorn.Server(config)
     thread = threading.Thread(target=server.run, args=([listener],), name="api", daemon=True)
-    thread.start()
-    log.info("Listening on http://%s:%d", _bracketed(settings.host), listener.getsockname()[1])
-    try:
-        yield
-    finally:
-        server.should_exit = True
-        thread.join(10)
+    with sending_webhooks(backend):
+        thread.start()
+        log.info("Listening on http://%s:%d", _bracketed(settings.host), listener.getsockname()[1])
+        try:
+            yield
+        finally:
+            server.should_exit = True
+            thread.join(10)
