@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from mutoscope.models.hub import first_line
 from mutoscope.scheduler.backend import Backend
+from mutoscope.scheduler.sweeper import Sweeper
 
 log = logging.getLogger(__name__)
 
@@ -34,28 +35,6 @@ def start_reaper(backend: Backend) -> None:
                 backend.bell.ring(model)
 
     every(backend.settings.beat_seconds, reap)
-    every(backend.settings.beat_seconds, Sweeper(backend).sweep)
-
-
-class Sweeper:
-    """Removes files that nobody needs."""
-
-    def __init__(self, backend: Backend) -> None:
-        self._backend = backend
-        self._tidied_until: float | None = None
-
-    def sweep(self) -> None:
-        jobs = self._backend.jobs
-        storage = self._backend.storage
-        retention = self._backend.settings.retention_seconds
-        if retention:
-            for job in jobs.expire(retention):
-                storage.remove(job.id)
-        # A record goes only after its files, so that a crash between the two leaves nothing behind for good.
-        for job in jobs.deleted():
-            storage.remove(job.id)
-            jobs.forget(job)
-        # A worker tidies up after its own job, but not if it has died.
-        for job in jobs.given_up(self._tidied_until):
-            storage.remove_leftovers(job)
-            self._tidied_until = job.completed_at
+    sweeper = Sweeper(backend)
+    every(backend.settings.beat_seconds, sweeper.sweep)
+    every(backend.settings.lease_seconds, sweeper.sweep_orphans)

@@ -6,22 +6,27 @@ Layout, version 1: `v1/JOB/TOKEN/NAME` for what an attempt wrote, and `v1/JOB/NA
 import logging
 import os
 import secrets
+import shutil
+import stat
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
 from mutoscope.errors import RequestError
 from mutoscope.media.files import atomic, make_folder
+from mutoscope.scheduler.patience import patiently
 from mutoscope.scheduler.records import Job
 
 log = logging.getLogger(__name__)
+Result = TypeVar("Result")
 # s3fs tries each call again by itself. With botocore's tries inside each of those, a silent store held one for minutes.
 _S3_CLIENT = {"connect_timeout": 5, "read_timeout": 15, "retries": {"total_max_attempts": 1}}
+_CLIPS = "clips"
 
 
 def attempt_key(job: Job, name: str = "") -> str:
@@ -30,7 +35,7 @@ def attempt_key(job: Job, name: str = "") -> str:
 
 
 def clips_key(job_id: str) -> str:
-    return f"{job_id}/clips"
+    return f"{job_id}/{_CLIPS}"
 
 
 class Storage:
@@ -45,9 +50,11 @@ class Storage:
         except (ImportError, ValueError) as error:
             raise RequestError(f"cannot use the storage URL: {error}. S3 needs the `s3` extra") from None
         self._root = f"{root.rstrip('/')}/v1"
+        self._is_local = isinstance(self._fs, LocalFileSystem)
+        self.patience = 0.0  # seconds for which a read waits out a failure. The API's do not; a worker's do
 
     def local_path(self, key: str) -> Path | None:
-        return Path(self._path(key)) if isinstance(self._fs, LocalFileSystem) else None
+        return Path(self._path(key)) if self._is_local else None
 
     def put(self, key: str, content: bytes | Path) -> None:
         """Whole, and synced, by the time this returns."""
@@ -59,6 +66,9 @@ class Storage:
             with atomic(path) as partial:
                 self._write(str(partial), content)
 
+    def put_patiently(self, key: str, content: bytes | Path) -> None:
+        patiently(lambda: self.put(key, content), self.patience, f"{key} waits to be stored")
+
     def _write(self, path: str, content: bytes | Path) -> None:
         if isinstance(content, bytes):
             self._fs.pipe_file(path, content)
@@ -66,13 +76,48 @@ class Storage:
             self._fs.put_file(str(content), path)
 
     def read(self, key: str, start: int | None = None, end: int | None = None) -> bytes:
-        with _as_os_errors():
-            return self._fs.cat_file(self._path(key), start=start, end=end)
+        return self._reading(key, lambda: self._fs.cat_file(self._path(key), start=start, end=end))
+
+    def _reading(self, key: str, call: Callable[[], Result]) -> Result:
+        return patiently(_as_os_errors()(call), self.patience, f"{key} waits to be read", final=(FileNotFoundError,))
 
     def find(self, key: str) -> bytes | None:
-        with suppress(FileNotFoundError):
+        try:
             return self.read(key)
-        return None
+        except FileNotFoundError:
+            return None
+        except PermissionError:
+            if self._tells_what_is_missing():
+                raise
+            return None
+
+    def _tells_what_is_missing(self) -> bool:
+        """To a client that may not list, S3 says of a missing file only that it is forbidden."""
+        try:
+            self.read("checks/missing")
+        except FileNotFoundError:
+            return True
+        except PermissionError:
+            return self._is_local
+        return True
+
+    def names(self, key: str = "") -> set[str]:
+        """Of the files and folders in a folder."""
+        folder = self._path(key)
+        with suppress(FileNotFoundError), _as_os_errors():
+            if self._is_local:
+                return set(os.listdir(folder))
+            # For a folder that is missing, `ls` would list every job.
+            paths = self._fs.find(folder) if key else self._fs.ls(folder, detail=False)
+            return {path.removeprefix(folder).strip("/").partition("/")[0] for path in paths}
+        return set()
+
+    def files(self, key: str) -> dict[str, float]:
+        """All under a folder, by their names from there on, with the Unix time of their last change."""
+        folder = self._path(key)
+        with _as_os_errors():
+            paths = self._fs.find(folder)
+            return {path.removeprefix(f"{folder}/"): self._fs.modified(path).timestamp() for path in paths}
 
     def size(self, key: str) -> int:
         with _as_os_errors():
@@ -83,33 +128,39 @@ class Storage:
         """Where it lies, or else a copy."""
         path = self.local_path(key)
         if path:
-            path.stat()  # raises if it is missing, as a copy would
+            self._reading(key, path.stat)  # raises if it is missing, as a copy would
             yield path
             return
         with tempfile.TemporaryDirectory() as folder:
-            with _as_os_errors():
-                self._fs.get_file(self._path(key), f"{folder}/file")
+            self._reading(key, lambda: self._fs.get_file(self._path(key), f"{folder}/file"))
             yield Path(folder, "file")
 
     def remove(self, key: str) -> None:
+        path = self.local_path(key)
+        if path:
+            return _remove_local(path)
         with suppress(FileNotFoundError), _as_os_errors():
-            self._fs.rm(self._path(key), recursive=True)
+            paths = self._fs.find(self._path(key))
+            if not paths:
+                return
+            self._fs.rm(paths)
             # S3 answers a refused delete with 200, and s3fs does not read on.
-            if self.local_path(key) is None and self._fs.find(self._path(key)):
+            if self._fs.find(self._path(key)):
                 raise PermissionError(f"the storage did not delete {key}")
 
     def remove_leftovers(self, job: Job) -> None:
         """Of a job that has ended: what its attempts left, and its clips, unless a storyboard may reuse them."""
+        unwanted = {str(token) for token in range(1, job.token + 1)}
+        if job.has_video:
+            unwanted.discard(str(job.token))
         if not job.request.get("shots"):
-            self.remove(clips_key(job.id))
-        for token in range(1, job.token + 1):
-            is_result = token == job.token and job.status == "completed"
-            if not is_result:
-                self.remove(f"{job.id}/{token}")
+            unwanted.add(_CLIPS)
+        for name in unwanted & self.names(job.id):
+            self.remove(f"{job.id}/{name}")
 
     def check(self) -> None:
         """Try each right that a remote store can withhold. Only a place that does not exist is refused."""
-        if isinstance(self._fs, LocalFileSystem):
+        if self._is_local:
             return
         folder = f"checks/{secrets.token_hex(6)}"
         try:
@@ -121,7 +172,7 @@ class Storage:
             return
         trials = {
             "read (s3:GetObject)": lambda: self.read(f"{folder}/file"),
-            "listed (s3:ListBucket)": lambda: self.find(f"{folder}/missing"),
+            "listed (s3:ListBucket)": lambda: self.names(folder),
             "deleted from (s3:DeleteObject)": lambda: self.remove(folder),
         }
         for right, trial in trials.items():
@@ -132,6 +183,20 @@ class Storage:
 
     def _path(self, key: str) -> str:
         return f"{self._root}/{key}"
+
+
+def _remove_local(path: Path) -> None:
+    """fsspec takes a disk that fails for one that has no such file, and the file would then be forgotten."""
+    while True:
+        try:
+            is_folder = stat.S_ISDIR(path.lstat().st_mode)
+        except FileNotFoundError:
+            return
+        with suppress(FileNotFoundError):  # another process is removing it too
+            if is_folder:
+                shutil.rmtree(path)
+            else:
+                path.unlink()
 
 
 @contextmanager

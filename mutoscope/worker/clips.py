@@ -19,7 +19,7 @@ class JobClips:
         return data
 
     def save(self, name: str, data: bytes) -> None:
-        self._storage.put(_key(self._job_id, name), data)
+        self._storage.put_patiently(_key(self._job_id, name), data)
 
 
 def _key(job_id: str, name: str) -> str:

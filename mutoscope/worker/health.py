@@ -1,6 +1,7 @@
 """Tell a bad job from a bad worker."""
 
 import logging
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -31,7 +32,8 @@ class Health:
         try:
             video = self._engine.render(self._tiny_request())
             self._storage.put(key, video.save(self._scratch / "check.mp4"))
-            self._storage.remove(key)
+            with suppress(PermissionError):  # jobs need neither the right to list nor to delete
+                self._storage.remove(key)
         except Exception as error:
             log.warning("This worker fails its own check: %s", first_line(error))
             return False

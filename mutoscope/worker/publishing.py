@@ -1,22 +1,15 @@
 """Hand in a finished render. It is worth far more than a wait for the storage or the database."""
 
-import errno
-import logging
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
-from sqlalchemy.exc import SQLAlchemyError
-
-from mutoscope.models.hub import first_line
 from mutoscope.scheduler.backend import Backend
+from mutoscope.scheduler.patience import patiently
 from mutoscope.scheduler.records import Job
 from mutoscope.scheduler.storage import attempt_key
 
-log = logging.getLogger(__name__)
 Result = TypeVar("Result")
-_LONGEST_PAUSE = 5.0
 
 
 def store(backend: Backend, job: Job, name: str, content: bytes | Path) -> None:
@@ -37,19 +30,5 @@ def complete(backend: Backend, job: Job, report: dict[str, Any], output: dict[st
 
 
 def _retrying(backend: Backend, job: Job, call: Callable[[], Result]) -> Result:
-    deadline = time.monotonic() + backend.settings.publish_retry_seconds
-    pause = 0.25
-    while True:
-        try:
-            return call()
-        except (OSError, SQLAlchemyError) as error:
-            if _will_not_pass(error) or time.monotonic() + pause > deadline:
-                raise
-            log.warning("%s is rendered, and waits to be published: %s", job.id, first_line(error))
-        time.sleep(pause)
-        pause = min(2 * pause, _LONGEST_PAUSE)
-
-
-def _will_not_pass(error: Exception) -> bool:
-    """These need an operator, whom a failed job tells."""
-    return isinstance(error, PermissionError) or getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
+    waiting = f"{job.id} is rendered, and waits to be published"
+    return patiently(call, backend.settings.publish_retry_seconds, waiting)

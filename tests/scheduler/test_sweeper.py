@@ -1,0 +1,81 @@
+"""What earlier versions and dead workers left in the storage."""
+
+import os
+import time
+
+import pytest
+
+from mutoscope import VideoRequest
+from mutoscope.models.resolve import resolve
+from mutoscope.models.table import MODELS
+from mutoscope.scheduler.backend import Backend
+from mutoscope.scheduler.database import jobs as table
+from mutoscope.scheduler.jobs import new_id
+from mutoscope.scheduler.sweeper import Sweeper
+from mutoscope.settings import Settings
+from tests.support.server import Server, eventually
+
+LAST_YEAR = time.time() - 365 * 86400
+
+
+@pytest.fixture
+def backend(tmp_path):
+    return Backend(Settings(data_dir=tmp_path / "data", max_attempts=2))
+
+
+def stored(backend, folder, *names, at=LAST_YEAR):
+    keys = {f"{folder}/{name}" for name in names}
+    for key in keys:
+        backend.storage.put(key, b"a")
+        os.utime(backend.storage.local_path(key), (at, at))
+    return keys
+
+
+def files(backend):
+    root = backend.storage.local_path("")
+    return {os.path.relpath(f"{folder}/{name}", root) for folder, _, names in os.walk(root) for name in names}
+
+
+def second_attempt(backend, **fields):
+    backend.jobs.add(new_id(), resolve(MODELS["demo"], VideoRequest(**fields)))
+    backend.jobs.claim("demo", "worker")
+    backend.jobs.recover("worker", "died")
+    return backend.jobs.claim("demo", "worker")
+
+
+def test_a_server_sweeps_old_leftovers_and_nothing_else(backend, tmp_path):
+    lost = second_attempt(backend, prompt="a")
+    backend.jobs.recover("worker", "died")
+    storyboard = second_attempt(backend, shots=[{"prompt": "a"}, {"prompt": "b"}])
+    backend.jobs.cancel(storyboard.id)
+    untidy = second_attempt(backend, prompt="a")
+    backend.jobs.complete(untidy, {})
+    backend.database.rows(table.update().values(completed_at=LAST_YEAR))
+    waiting = backend.jobs.add(new_id(), resolve(MODELS["demo"], VideoRequest(prompt="a")))
+
+    stored(backend, lost.id, "clips/clip-1.npz", "1/preview.jpg", "2/preview.jpg")
+    stored(backend, untidy.id, "clips/clip-1.npz", "1/video.mp4")
+    stored(backend, new_id(), "input_reference", "shots.1.last_image", "source", "source.png")
+    stored(backend, new_id(), "clips/clip-1.npz", "clips/.0123456789abcdef.partial")
+    kept = stored(backend, lost.id, "input_reference")  # for a retry
+    kept |= stored(backend, storyboard.id, "clips/clip-abc.npz")
+    kept |= stored(backend, untidy.id, "2/video.mp4", "2/last.png")
+    kept |= stored(backend, waiting.id, "source", "clips/clip-1.npz")
+    kept |= stored(backend, new_id(), "source", at=time.time())
+    kept |= stored(backend, "holiday", "source")
+    with Server(tmp_path, command="api"):
+        eventually(lambda: files(backend) <= kept, 30)
+    assert files(backend) == kept
+
+
+@pytest.mark.parametrize("name", ["1/video.mp4", "notes.txt"])
+def test_a_storage_with_another_databases_jobs_is_left_alone(backend, caplog, name):
+    kept = stored(backend, new_id(), name) | stored(backend, new_id(), "input_reference")
+    Sweeper(backend).sweep_orphans()
+    assert files(backend) == kept and "No orphan is swept" in caplog.text
+
+
+def test_a_disk_that_fails_is_not_taken_for_an_empty_one(backend, tmp_path):
+    (tmp_path / "data/videos").touch()
+    with pytest.raises(NotADirectoryError):
+        backend.storage.remove(new_id())
