@@ -1,6 +1,7 @@
 import logging
 import signal
 import threading
+import time
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -19,9 +20,12 @@ _DATA: Flags = {
 _LISTENING: Flags = {
     "host": (str, "--host", "Default 127.0.0.1."),
     "port": (int, "--port", "Default 8000; 0 picks a free one."),
-    "allow_unauthenticated": (bool, "--allow-unauthenticated", "Listen beyond loopback without MUTOSCOPE_API_KEY."),
+    "allow_unauthenticated": (bool, "--allow-unauthenticated", "Listen beyond loopback without any key."),
 }
-_WORKING = DEVICES | LOADING
+_DRAIN: Flags = {
+    "drain_seconds": (float, "--drain-seconds", "How long SIGTERM lets running jobs finish. Default 0."),
+}
+_WORKING = DEVICES | LOADING | _DRAIN
 _SERVED: Flags = MODEL | {
     "served_model_name": (str, "--served-model-name", "The id that clients see, in place of --model's."),
 }
@@ -45,6 +49,28 @@ def worker(flags: dict[str, Any]) -> None:
     _run(flags, http=False, workers=True)
 
 
+class Signals:
+    """SIGUSR1 drains. SIGTERM drains for a time, if it is given any, and then stops. Ctrl-C stops."""
+
+    def __init__(self, drain_seconds: float) -> None:
+        self.stop = threading.Event()
+        self.drain = threading.Event()
+        self._drain_seconds = min(drain_seconds, threading.TIMEOUT_MAX)
+        signal.signal(signal.SIGINT, lambda *_: self.stop.set())
+        signal.signal(signal.SIGTERM, self._terminate)
+        if hasattr(signal, "SIGUSR1"):
+            signal.signal(signal.SIGUSR1, lambda *_: self.drain.set())
+
+    def _terminate(self, *_: object) -> None:
+        if not self._drain_seconds:
+            self.stop.set()
+            return
+        self.drain.set()
+        deadline = threading.Timer(self._drain_seconds, self.stop.set)
+        deadline.daemon = True
+        deadline.start()
+
+
 def _run(flags: dict[str, Any], http: bool, workers: bool) -> None:
     from mutoscope.logs import start_logging
     from mutoscope.models.lookup import default_model, find_model, served_as
@@ -55,10 +81,8 @@ def _run(flags: dict[str, Any], http: bool, workers: bool) -> None:
     from mutoscope.worker.supervisor import Supervisor
 
     start_logging(server=True)
-    stop = threading.Event()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: stop.set())
     settings = load_settings(**flags)
+    signals = Signals(settings.drain_seconds)
     if workers:
         devices = parse_devices(settings.devices)
         settings.model = settings.model or default_model(devices[0] != "cpu")
@@ -67,18 +91,19 @@ def _run(flags: dict[str, Any], http: bool, workers: bool) -> None:
         spec = served_as(find_model(settings.model, settings), settings.served_model_name)
     elif settings.served_model_name:
         raise RequestError("needs --model, to say what it is the name of", "served_model_name")
+    backend = Backend(settings)
     with ExitStack() as stack:
         if http:
             from mutoscope.api.server import listen, serving
 
-            listener = listen(settings)
-        backend = Backend(settings)
+            listener = listen(backend)
         backend.storage.check()
         start_reaper(backend)
         if http:
             stack.enter_context(serving(backend, spec, listener, local_workers=workers))
         if workers:
-            Supervisor(backend, devices).run(stop)
-        while not stop.wait(0.2):
-            pass
+            Supervisor(backend, devices).run(signals.stop, signals.drain)
+        # Workers that were drained one by one leave the API running.
+        while http and not (signals.drain.is_set() or signals.stop.is_set()):
+            time.sleep(0.1)
     log.info("Stopped. Unfinished jobs stay in the queue.")

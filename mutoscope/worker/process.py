@@ -23,6 +23,7 @@ from mutoscope.worker.pool import Parent, ruins_the_process
 
 if TYPE_CHECKING:
     from mutoscope.engine import Engine
+    from mutoscope.worker.attempt import Attempt
     from mutoscope.worker.health import Health
 
 log = logging.getLogger("mutoscope.worker")
@@ -42,6 +43,9 @@ class Worker:
         self._scratch = scratch
         self._state: WorkerState = "loading"
         self._job: Job | None = None
+        self._attempt_now: Attempt | None = None
+        self._leaving = False
+        self._cutting_short = False
         self._lost_at: float | None = None  # when its job turned out to be cancelled, or another's
         self._saw_jobs_wait = False
         self._claiming = threading.Lock()
@@ -51,6 +55,7 @@ class Worker:
     def run(self, device: str) -> None:
         backend = self._backend
         settings = backend.settings
+        backend.storage.patience = settings.publish_retry_seconds
         spec = served_as(find_model(str(settings.model), settings), settings.served_model_name)
         backend.workers.add(self._id, os.getpid(), device, spec)
         self._parent.last_words = self._leave
@@ -68,10 +73,11 @@ class Worker:
         log.info("%s is ready on %s", spec.name, device)
         backend.bell.ring(spec.name)
         every(settings.beat_seconds, self.look_for_jobs)
+        threading.Thread(target=self._follow_orders, daemon=True).start()
         consumer.start()
 
     def heartbeat(self) -> None:
-        self._backend.workers.beat(self._id, self._state)
+        self._backend.workers.beat(self._id, "draining" if self._leaving else self._state)
         job = self._job
         if job and not self._backend.jobs.renew(job):
             with self._claiming:
@@ -86,13 +92,31 @@ class Worker:
 
     def look_for_jobs(self) -> None:
         """A broker's connection can go silent without closing. The first look leaves time for a wake-up."""
-        is_idle = self._state == "ready" and self._job is None
+        is_idle = self._state == "ready" and self._job is None and not self._leaving
         jobs_wait = is_idle and self._backend.jobs.waiting(self._engine.model)
         overdue = jobs_wait and self._saw_jobs_wait
         self._saw_jobs_wait = jobs_wait and not overdue
         if overdue:
             log.warning("Jobs wait, and no wake-up has come from the broker. Taking them without one.")
             self._torch_thread.submit(self._work_off_queue).result()
+
+    def _follow_orders(self) -> None:
+        """There are two: to drain, and to stop. The second may follow the first."""
+        self._take_order()
+        threading.Thread(target=self._take_order, daemon=True).start()
+        while self._is_needed():
+            time.sleep(0.05)
+        self._parent.answer(may_stop=True)
+
+    def _take_order(self) -> None:
+        order = self._parent.next_order()
+        self._leaving = True
+        self._cutting_short = bool(order.get("stop"))
+
+    def _is_needed(self) -> bool:
+        with self._claiming:
+            job = self._job
+        return job is not None and not self._cutting_short
 
     def _load(self, spec: ModelSpec, device: str) -> None:
         engine_class = import_engine()
@@ -127,12 +151,15 @@ class Worker:
             finally:
                 with self._claiming:
                     self._job = None  # if its end could not be written, the lease runs out and it is tried again
+                    self._attempt_now = None
                     self._lost_at = None
             if self._state == "failing":
                 self._rest()
 
     def _claim(self) -> Job | None:
         with self._claiming:
+            if self._leaving or self._id in self._backend.workers.draining():
+                return None  # the reaper wakes another
             self._job = self._backend.jobs.claim(self._engine.model, self._id)
             return self._job
 
@@ -140,6 +167,7 @@ class Worker:
         from mutoscope.worker.attempt import Attempt
 
         attempt = Attempt(self._backend, self._engine, job, self._scratch)
+        self._attempt_now = attempt
         failure = attempt.run()
         if failure is None:
             self._health.failures = 0
@@ -164,7 +192,7 @@ class Worker:
     def _is_alone(self, model: str) -> bool:
         """Whether no other worker could take this model's jobs."""
         peers = [peer for peer in self._backend.workers.alive() if peer.id != self._id]
-        return all(peer.model != model or peer.state == "failing" for peer in peers)
+        return all(peer.model != model or peer.state in ("failing", "draining") for peer in peers)
 
     def _rest(self) -> None:
         """Inside the Celery task, so that no wake-up comes here meanwhile."""

@@ -12,11 +12,12 @@ from contextlib import contextmanager, suppress
 from mutoscope.errors import ModelError
 from mutoscope.models.hub import first_line
 from mutoscope.scheduler.backend import Backend
-from mutoscope.worker.pool import MAX_FAILED_STARTS, Answer, DevicePool, Exit, Slot
+from mutoscope.scheduler.reaper import every
+from mutoscope.worker.pool import MAX_FAILED_STARTS, Answer, DevicePool, Exit, Message, Slot
 from mutoscope.worker.process import CANNOT_START
 
 log = logging.getLogger(__name__)
-_SCRATCH_KEPT_SECONDS = 600
+_STREAM_SAVING_SECONDS = 8  # of the ten that Docker allows a stop
 _HUNG = "hung on one step"
 
 
@@ -27,6 +28,7 @@ class SupervisedWorker:
         self.id: str | None = None
         self.has_loaded = False  # in any of its processes
         self.given_up: str | None = None  # why it does not start
+        self.leaving = False  # its process is its last
         self._backend = backend
         self._slot = slot
         self._scratch = backend.settings.data_dir.absolute() / "scratch"
@@ -43,14 +45,42 @@ class SupervisedWorker:
             self._exited(event)
         elif event.message.get("hung"):
             self.kill(_HUNG)
+        elif event.message.get("may_stop"):
+            self.stop()
         elif event.message.get("ready"):
             self._ready = True
             self.has_loaded = True
             self.given_up = None
             self._failed_starts = 0
 
+    @property
+    def has_left(self) -> bool:
+        return self.leaving and self.id is None
+
+    def drain(self) -> None:
+        """Its job, if it has one, is its last."""
+        if not self.leaving:
+            log.info("The worker on %s takes no more jobs, and ends when it has none.", self._slot.device)
+            self._leave({"drain": True})
+
+    def drain_if_among(self, ids: set[str]) -> None:
+        """One that died after it was told counts too, and so is not replaced."""
+        if ids & {self.id, *(worker_id for worker_id, _ in self._departed)}:
+            self.drain()
+
+    def cut_short(self) -> None:
+        """Only a stream holds it up, while its recording is saved."""
+        self._leave({"stop": True})
+
+    def _leave(self, order: Message) -> None:
+        self.leaving = True
+        if self.id is not None and self._ready:
+            self._slot.send(order)
+        else:
+            self.stop()
+
     def start_if_due(self) -> None:
-        if self.id is not None or time.monotonic() < self._start_at:
+        if self.id is not None or self.leaving or time.monotonic() < self._start_at:
             return
         worker_id = f"worker_{secrets.token_hex(6)}"
         scratch = self._scratch / worker_id
@@ -102,6 +132,9 @@ class SupervisedWorker:
     def _exited(self, event: Exit) -> None:
         cause = self._killed_because or f"died ({event.describe()})"
         self.stop(None if event.status == -signal.SIGTERM else cause)
+        if self.leaving:
+            log.warning("The worker on %s %s as it was leaving.", self._slot.device, cause)
+            return
         if not self._ready:
             self._failed_starts += 1
         if event.status == CANNOT_START:
@@ -124,18 +157,34 @@ class Supervisor:
         self._workers = {slot: SupervisedWorker(backend, slot) for slot in self._pool.slots}
         self._next_check = 0.0
 
-    def run(self, stop: threading.Event) -> None:
-        """Until `stop` is set, or the model turns out to load on no device."""
-        self._sweep_scratch()
+    def run(self, stop: threading.Event, drain: threading.Event | None = None) -> None:
+        """Until `stop` is set, every worker has drained, or the model turns out to load on no device."""
+        every(self._backend.settings.silence_timeout_seconds / 10, self.sweep_scratch)
         try:
             with self._pool:
-                while not stop.is_set():
+                while not (stop.is_set() or self._all_have_left()):
+                    if drain and drain.is_set():
+                        for worker in self._workers.values():
+                            worker.drain()
                     self._step()
+                self._save_streams()
         finally:
             for worker in self._workers.values():
                 worker.stop()
                 with _tolerating_failure():  # the lease then gives the job back
                     worker.release_jobs()
+
+    def _all_have_left(self) -> bool:
+        return all(worker.has_left for worker in self._workers.values())
+
+    def _save_streams(self) -> None:
+        for worker in self._workers.values():
+            worker.cut_short()
+        deadline = time.monotonic() + _STREAM_SAVING_SECONDS
+        while not self._all_have_left() and time.monotonic() < deadline:
+            event = self._pool.next_event(timeout=0.1)
+            if event:
+                self._workers[event.slot].handle(event)
 
     def _step(self) -> None:
         for worker in self._workers.values():
@@ -170,17 +219,21 @@ class Supervisor:
             raise ModelError(workers[0].given_up)
 
     def _check_jobs(self) -> None:
+        draining = self._backend.workers.draining()
         for worker in self._workers.values():
+            worker.drain_if_among(draining)
             worker.release_jobs()
         stalled = self._backend.jobs.stalled(self._backend.settings.step_timeout_seconds)
         for worker in self._workers.values():
             if worker.id in stalled:
                 worker.kill(_HUNG)
 
-    def _sweep_scratch(self) -> None:
+    def sweep_scratch(self) -> None:
         """Remove what workers left when their supervisor was killed with them."""
-        alive = {worker.id for worker in self._backend.workers.alive()}
-        oldest_kept = time.time() - _SCRATCH_KEPT_SECONDS
+        alive: set[str | None] = {worker.id for worker in self._backend.workers.alive()}
+        alive.update(worker.id for worker in self._workers.values())
+        # By then, another supervisor would have replaced a worker of its own that was only frozen.
+        oldest_kept = time.time() - 2 * self._backend.settings.silence_timeout_seconds
         for folder in self._backend.settings.data_dir.glob("scratch/worker_*"):
             with suppress(OSError):
                 if folder.name not in alive and folder.stat().st_mtime < oldest_kept:

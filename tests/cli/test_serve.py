@@ -6,7 +6,7 @@ import socket
 import psutil
 
 from tests.support.files import mutoscope
-from tests.support.server import Server, eventually
+from tests.support.server import QUICK, Server, eventually
 
 SLOW = {"num_inference_steps": 100, "num_frames": 33}
 
@@ -47,3 +47,23 @@ def test_a_port_in_use_is_named(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         run = mutoscope("serve", "--port", taken.getsockname()[1], cwd=tmp_path)
     assert run.returncode == 2 and "cannot listen" in run.stderr
+
+
+def test_the_default_model_is_the_first_workers_in_every_api_process(tmp_path):
+    def register(model):
+        """A worker is known before it has loaded. Kubernetes gives it this port."""
+        options = {"command": "worker", "port": "tcp://127.0.0.1:80"}
+        with Server(tmp_path, "--devices", "cpu", "--model", model, **options):
+            eventually(lambda: model in [worker["model"] for worker in api.workers()], pause=0.1)
+
+    with Server(tmp_path, command="api") as api:
+        assert api.http.get("/v1/models").json()["data"] == []
+        for named in ({}, {"model": "demo"}):
+            refusal = api.http.post("/v1/videos", json=QUICK | named)
+            assert refusal.status_code == 503 and "no worker has started" in refusal.text
+        register("demo-causal")
+        register("demo")  # which sorts first
+        with Server(tmp_path, command="api") as replica:
+            for server in (api, replica):
+                assert server.video(server.submit())["model"] == "demo-causal"
+                assert server.video(server.submit(model="demo"))["model"] == "demo"

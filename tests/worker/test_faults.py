@@ -180,7 +180,7 @@ def small_disk(folder, size):
 
 def test_delete_frees_a_disk_that_is_too_full_for_the_database(tmp_path):
     Image.effect_noise((512, 512), 100).save(image := io.BytesIO(), "PNG")
-    with Server(tmp_path, command="api", wrapper=small_disk(tmp_path / "data", "2m")) as api:
+    with Server(tmp_path, "--model", "demo", command="api", wrapper=small_disk(tmp_path / "data", "2m")) as api:
         job = api.http.post("/v1/videos", data=QUICK, files={"input_reference": image.getvalue()}).json()["id"]
         api.http.post(f"/v1/videos/{job}/cancel")
         with pytest.raises(OSError, match="No space"):
