@@ -11,7 +11,7 @@ from mutoscope.events import Event, Frames, Pixels, Preview, Progress
 from mutoscope.extend.meter import Meter
 from mutoscope.extend.origin import Origin
 from mutoscope.media.stills import stretch
-from mutoscope.models.ignored import ignored_settings
+from mutoscope.models.ignored import ignored_settings, is_guided
 from mutoscope.models.plan import ClipPlan
 from mutoscope.pipeline.parts import Parts
 from mutoscope.pipeline.transformer import TEXT_LENGTH
@@ -28,7 +28,7 @@ class Recorder:
         self._stage = "encoding"
         self._resumed = time.perf_counter()
         self._warnings = ignored_settings(parts.spec, request)
-        self._prompts = {request.negative_prompt} if request.guidance_scale > 1 else set()
+        self._prompts = {request.negative_prompt} if is_guided(request) else set()
         self._shots: list[ShotReport] = []
         self._last_cut = 0
         self._longest_take = 0  # frames without a cut

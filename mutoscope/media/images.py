@@ -16,6 +16,7 @@ MAX_BYTES = 32 * 2**20
 MAX_PIXELS = 64_000_000
 # Not all that Pillow knows: some of its formats start other programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "HEIF", "GIF", "BMP", "TIFF")
+_ANIMATED = ("GIF", "PNG", "WEBP")  # those that ffmpeg reads as videos
 _BASE64_PIECE = 2**20
 _URL_SAFE_DIGITS = bytes.maketrans(b"-_", b"+/")
 _NOT_DIGITS = bytes(set(range(256)) - set(f"{string.ascii_letters}{string.digits}+/-_".encode()))  # padding too
@@ -81,6 +82,21 @@ def read_image(source: str | Path | bytes, field: str) -> Image.Image:
     except Exception as error:  # each decoder has its own ways to fail
         raise RequestError(f"the image is damaged: {error}", field) from None
     raise too_large
+
+
+def is_still(content: Path | bytes) -> bool:
+    """Whether it begins as an image that is not animated. It may yet be damaged, or too large."""
+    if isinstance(content, Path):
+        with content.open("rb") as file:
+            content = file.read(MAX_BYTES + 1)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            image = _open(content)
+            return image.format not in _ANIMATED or not getattr(image, "is_animated", False)
+    except UnidentifiedImageError:
+        return False
+    except Exception:  # `read_image` says what is wrong
+        return True
 
 
 def _open(data: bytes) -> Image.Image:

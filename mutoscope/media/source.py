@@ -58,6 +58,11 @@ class Source:
         return len(self.times)
 
     @property
+    def shape(self) -> float:
+        """Its width over its height, as it is shown."""
+        return float(self.aspect * self.size[0] / self.size[1])
+
+    @property
     def matrix(self) -> str:
         """Where it is untagged, players go by the size."""
         if self.colour["colorspace"] in MATRICES:

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 from mutoscope.errors import RequestError
 from mutoscope.media.joining import frames_needed
 from mutoscope.media.source import Source
-from mutoscope.models.resolve import resolve, size_for_aspect
+from mutoscope.models.resolve import resolve
 from mutoscope.models.spec import ModelSpec
+from mutoscope.models.video_in import render_size
 from mutoscope.request import ResolvedRequest, VideoRequest
 
 
@@ -29,20 +30,11 @@ def resolve_extension(spec: ModelSpec, request: VideoRequest, source: Source) ->
     if added:
         changes["num_frames"] = frames_needed(added, source.rate, fps)
     if not request._size():
-        changes["size"] = "{}x{}".format(*_render_size(spec, source))
+        changes["size"] = "{}x{}".format(*render_size(spec, source))
     resolved = resolve(spec, request.model_copy(update=changes), continuing=True)
     if not added:
         added = max(1, math.floor(round(resolved.seconds * source.rate, 4)))
     return Extension(resolved, added)
-
-
-def _render_size(spec: ModelSpec, source: Source) -> tuple[int, int]:
-    """The source's own, if the model is at home there; otherwise the model's area in the source's shape."""
-    width, height = source.size
-    even = width % 2 == 0 and height % 2 == 0
-    if source.aspect == 1 and even and 0.4 <= width * height / math.prod(spec.size) <= 1.1:
-        return width, height
-    return size_for_aspect(spec, float(source.aspect * width / height))
 
 
 def last_prompt(settings: Mapping[str, Any] | None) -> str | None:

@@ -4,6 +4,10 @@ from mutoscope.models.spec import ModelSpec
 from mutoscope.request import ResolvedRequest
 
 
+def is_guided(request: ResolvedRequest) -> bool:
+    return max(request.guidance_scale, request.guidance_scale_2 or 0) > 1
+
+
 def ignored_settings(spec: ModelSpec, request: ResolvedRequest) -> list[str]:
     """A sentence for each. They are not refused, since stored jobs and reports may hold them.
 
@@ -14,11 +18,12 @@ def ignored_settings(spec: ModelSpec, request: ResolvedRequest) -> list[str]:
     if fixed_levels and request.flow_shift != spec.shift:
         reasons["flow_shift"] = f"at {len(spec.levels)} steps, {spec.name} runs the noise levels it was trained on"
 
-    guided = max(request.guidance_scale, request.guidance_scale_2 or 0) > 1
-    if not guided and request.negative_prompt not in ("", spec.negative_prompt):
+    if not is_guided(request) and request.negative_prompt not in ("", spec.negative_prompt):
         reasons["negative_prompt"] = "it acts only at a guidance_scale above 1"
     if request.step_cache_threshold is not None and not request.step_cache:
         reasons["step_cache_threshold"] = "step_cache is off"
+    if request.input_video is not None and request.drift_correction not in (0, 1):
+        reasons["drift_correction"] = "each clip of a restyle starts from the video, so nothing is corrected"
 
     if spec.causal:
         changed = {

@@ -38,7 +38,8 @@ def resolve_frames(
     later_clip = spec.frames - context
     one_for_each_prompt = spec.frames - carried + len(request.prompts) * later_clip
     frames = asked or one_for_each_prompt
-    _check(spec, request, frames, carried, fps)
+    if request.input_video is None:  # any checkpoint restyles any length
+        _check(spec, request, frames, carried, fps)
     last_prompt_starts = one_for_each_prompt - later_clip
     if request.prompts and frames <= last_prompt_starts:
         needed = f"more than {last_prompt_starts} frames ({last_prompt_starts / fps:.4g} s)"

@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import math
 from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -22,6 +23,7 @@ class ClipPlan(NamedTuple):
     context: int = 0  # frames that it takes over from before, and renders again without delivering them
     first_image: Image | None = None
     last_image: Image | None = None
+    tail: int = 0  # frames that it renders past its end, for the next clip of a restyle to fade from
 
 
 class ShotPlan(NamedTuple):
@@ -39,12 +41,18 @@ class ShotPlan(NamedTuple):
     def prompt(self, clip: int) -> str:
         return self.prompts[min(clip, len(self.prompts) - 1)]
 
+    def clip_seed(self, clip: int) -> int:
+        """Not seed + clip, which would give neighbouring seeds the same noise one clip apart."""
+        return _derived(self.seed, clip) if clip else self.seed
+
 
 def plan_clips(spec: ModelSpec, request: ResolvedRequest, continuing: bool = False) -> Iterator[ClipPlan]:
     """With `continuing`, the first clip carries on from an earlier video."""
     shots = list(plan_shots(request, continuing))
     if spec.causal:
         clips = _blocks(spec, spec.causal.block * spec.stride[0], shots)
+    elif request.input_video is not None:
+        clips = _overlapping(spec, context_frames(spec, request), shots[0])
     else:
         clips = _chain(spec, context_frames(spec, request), shots)
     return (clip._replace(number=number) for number, clip in enumerate(clips))
@@ -74,7 +82,16 @@ def context_frames(spec: ModelSpec, request: VideoRequest) -> int:
     """How many frames are carried over a seam."""
     if request.context_frames:
         return request.context_frames
+    if carries_several(spec, request):
+        stride = spec.stride[0]
+        most = (spec.frames // 2 - 1) // stride
+        return 1 + stride * max(0, min(most, math.ceil(spec.frames / 32)))  # 13 of 81
     return spec.svi.context_frames if spec.svi else 1
+
+
+def carries_several(spec: ModelSpec, request: VideoRequest) -> bool:
+    """VACE was trained to go on from any number of frames, and a restyle's clips overlap."""
+    return spec.image == "control" or (request.input_video is not None and not spec.causal)
 
 
 def clip_spans(spec: ModelSpec, frames: int, context: int, continuing: bool) -> Iterator[tuple[int, int, int]]:
@@ -96,14 +113,41 @@ def _chain(spec: ModelSpec, context: int, shots: list[ShotPlan]) -> Iterator[Cli
                 shot.start + start,
                 frames,
                 shot.prompt(number),
-                # Not seed + number, which would give neighbouring seeds the same noise one clip apart.
-                _derived(shot.seed, number) if number else shot.seed,
+                shot.clip_seed(number),
                 shot.number,
                 cut=not carried,
                 context=carried,
                 first_image=None if number else shot.first_image,
                 last_image=shot.last_image if start + frames == shot.frames else None,
             )
+
+
+def _overlapping(spec: ModelSpec, overlap: int, shot: ShotPlan) -> Iterator[ClipPlan]:
+    """A restyle's clips, of about one length, so that the last is not a stub.
+
+    The first half of an overlap is held to what the clip before made of it. Over the rest, one fades into the other.
+    """
+    stride = spec.stride[0]
+    held = 1 + stride * (overlap // stride // 2)
+    advance = max(1, shot.frames - overlap)
+    count = math.ceil(advance / (spec.frames - overlap))
+    latent_frames = math.ceil(advance / stride)
+    seams = [held + stride * (latent_frames * number // count) for number in range(1, count)]
+    for number, (start, end) in enumerate(itertools.pairwise([0, *seams, shot.frames])):
+        is_first = number == 0
+        is_last = end == shot.frames
+        yield ClipPlan(
+            number,
+            start,
+            end - start,
+            shot.prompt(number),
+            shot.clip_seed(number),
+            cut=is_first,
+            context=0 if is_first else held,
+            first_image=shot.first_image if is_first else None,
+            last_image=shot.last_image if is_last else None,
+            tail=0 if is_last else overlap - held,
+        )
 
 
 def _blocks(spec: ModelSpec, length: int, shots: list[ShotPlan]) -> Iterator[ClipPlan]:

@@ -7,10 +7,14 @@ from mutoscope.media.images import read_image
 from mutoscope.models.abilities import check_abilities
 from mutoscope.models.lengths import resolve_frames, resolve_shots
 from mutoscope.models.lookup import known_model
-from mutoscope.models.plan import context_frames
+from mutoscope.models.plan import carries_several, context_frames
 from mutoscope.models.spec import ModelSpec
 from mutoscope.request import ResolvedRequest, VideoRequest, draw_seed
-from mutoscope.values import MAX_FPS, MAX_SIDE
+from mutoscope.values import MAX_FPS, Image
+from mutoscope.media.source import DECODE_SECONDS
+from mutoscope.models.video_in import check_lengths, leading, open_videos, size_for_aspect, with_defaults_from
+
+DEFAULT_STRENGTH = 0.8  # diffusers'
 
 
 def is_named(spec: ModelSpec, name: str) -> bool:
@@ -26,11 +30,41 @@ def pick_served(models: list[ModelSpec], name: str | None) -> ModelSpec:
     raise RequestError(f"{str(name)[:80]!r} is not served here; this server has {served}", "model")
 
 
-def resolve(spec: ModelSpec, request: VideoRequest, continuing: bool = False) -> ResolvedRequest:
-    """Resolving the result again changes nothing. With `continuing`, the first frame comes from an earlier video."""
+def resolve(
+    spec: ModelSpec, request: VideoRequest, continuing: bool = False, decode_seconds: float = DECODE_SECONDS
+) -> ResolvedRequest:
+    """Resolving the result again changes nothing, and opens no file.
+
+    With `continuing`, the first frame comes from an earlier video. `decode_seconds` limits each video's decoding.
+    """
     if request.model is not None and not is_named(spec, request.model):
         raise RequestError(f"must be {spec.name!r}, the model that is loaded, not {request.model[:80]!r}", "model")
     check_abilities(spec, request, continuing)
+    if isinstance(request, ResolvedRequest):
+        return _filled(spec, request, continuing)
+
+    # Every file is read, even when the size is given, so that a bad one is refused now.
+    shapes = {field: _shape(image, field) for field, image in request._images().items()}
+    with open_videos(request, decode_seconds) as sources:
+        video = leading(sources)
+    if request.mask is not None and "mask" not in sources:
+        _shape(request.mask, "mask")
+    frame_shapes = [shape for field, shape in shapes.items() if not field.startswith("reference_images")]
+    if video:
+        request = with_defaults_from(spec, request, video)
+    elif frame_shapes and not request._size():
+        request = request.model_copy(update={"size": "{}x{}".format(*size_for_aspect(spec, frame_shapes[0]))})
+    resolved = _filled(spec, request, continuing)
+    check_lengths(sources, resolved.num_frames, resolved.fps)
+    return resolved
+
+
+def _shape(image: Image, field: str) -> float:
+    width, height = read_image(image, field).size
+    return width / height
+
+
+def _filled(spec: ModelSpec, request: VideoRequest, continuing: bool) -> ResolvedRequest:
     width, height = _size(spec, request)
     fps = request.fps or spec.fps
     shots = resolve_shots(spec, request, fps, continuing)
@@ -48,8 +82,10 @@ def resolve(spec: ModelSpec, request: VideoRequest, continuing: bool = False) ->
     if spec.experts == 2:
         own_default = request.guidance_scale is None and spec.guidance_2
         defaults["guidance_scale_2"] = spec.guidance_2 if own_default else guidance
-    if spec.svi:
+    if spec.svi or carries_several(spec, request):
         defaults["context_frames"] = context_frames(spec, request)
+    if request.input_video is not None:
+        defaults["strength"] = DEFAULT_STRENGTH
     derived = {
         "model": spec.name,
         "size": f"{width}x{height}",
@@ -80,20 +116,8 @@ def _output_fps(request: VideoRequest, fps: float) -> float | None:
 
 
 def _size(spec: ModelSpec, request: VideoRequest) -> tuple[int, int]:
-    # Read even when the size is given, so that a bad image is refused now.
-    sizes = [read_image(source, field).size for field, source in request._images().items()]
     size = request._size()
-    if size:
-        width, height = size.split("x")
-        return int(width), int(height)
-    if sizes:
-        return size_for_aspect(spec, sizes[0][0] / sizes[0][1])
-    return spec.size
-
-
-def size_for_aspect(spec: ModelSpec, aspect: float) -> tuple[int, int]:
-    """On the model's grid, with about the area of its default size."""
-    cells = spec.size[0] * spec.size[1] / spec.grid**2
-    across = max(1, round(math.sqrt(cells * aspect)))
-    down = max(1, round(math.sqrt(cells * (1 / aspect))))
-    return min(across * spec.grid, MAX_SIDE), min(down * spec.grid, MAX_SIDE)
+    if not size:
+        return spec.size
+    width, height = size.split("x")
+    return int(width), int(height)

@@ -7,6 +7,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from mutoscope.events import Pixels
 from mutoscope.media.images import crop_to_shape
 from mutoscope.models.spec import ModelSpec
 
@@ -29,6 +30,12 @@ class Canvas(NamedTuple):
     def crop(self, frames: Tensor) -> Tensor:
         return frames[:, self.rows, self.columns]
 
+    def pad(self, frames: Pixels) -> Pixels:
+        """The inverse of `crop`: the frames' edges are repeated over the rest of the canvas."""
+        rows = (self.rows.start, self.height - self.rows.stop)
+        columns = (self.columns.start, self.width - self.columns.stop)
+        return np.pad(frames, ((0, 0), rows, columns, (0, 0)), "edge")
+
 
 class Still(NamedTuple):
     pixels: Tensor  # [canvas height, canvas width, 3] in 0..1
@@ -36,14 +43,13 @@ class Still(NamedTuple):
 
     @classmethod
     def fitted(cls, image: Image.Image, canvas: Canvas) -> "Still":
-        """The image fills the delivered frame; its edges are repeated over the rest of the canvas."""
+        """The image fills the delivered frame."""
         rows = canvas.rows
         columns = canvas.columns
         size = (columns.stop - columns.start, rows.stop - rows.start)
         image = crop_to_shape(image, *size)
         pixels = np.asarray(image.resize(size, Image.Resampling.LANCZOS))
-        margins = ((rows.start, canvas.height - rows.stop), (columns.start, canvas.width - columns.stop), (0, 0))
-        return cls(torch.from_numpy(np.pad(pixels, margins, "edge")) / 255, image)
+        return cls(torch.from_numpy(canvas.pad(pixels[None])[0]) / 255, image)
 
     def image(self) -> Image.Image:
         return self.original or Image.fromarray((self.pixels * 255).round().byte().cpu().numpy())

@@ -80,9 +80,23 @@ def make_sampler(
     noise: Callable[[], Tensor],
     strength: float = 1.0,
 ) -> Sampler:
-    """It runs the last `strength` of the request's steps."""
+    """It runs the last `strength` of the request's steps, as in diffusers."""
+    wanted = request.num_inference_steps * strength
+    sampler = _last_steps(request, trained_levels, scheduler, noise, max(1, int(wanted)))
+    if wanted < 1:  # part of a step: a distilled checkpoint's last starts from over half noise, and would keep little
+        return Euler([wanted * sampler.first_level])
+    return sampler
+
+
+def _last_steps(
+    request: ResolvedRequest,
+    trained_levels: Sequence[float],
+    scheduler: dict[str, Any],
+    noise: Callable[[], Tensor],
+    count: int,
+) -> Sampler:
     steps = request.num_inference_steps
-    skipped = steps - max(1, int(steps * strength))
+    skipped = steps - count
     if request.sampler == "checkpoint":
         return Solver(scheduler, steps, request.flow_shift, skipped)
     levels = trained_levels
