@@ -18,11 +18,13 @@ from mutoscope.extend.folder import ClipFolder
 from mutoscope.extend.origin import Origin, follow_video
 from mutoscope.extend.recorder import Recorder
 from mutoscope.extend.saved import ClipStore
+from mutoscope.extend.video_in import video_inputs
 from mutoscope.media.files import stamp
 from mutoscope.media.video import Video, collect
 from mutoscope.models.lookup import default_model, find_model
 from mutoscope.models.lora_folder import find_lora
 from mutoscope.models.plan import plan_clips
+from mutoscope.models.provenance import made_with
 from mutoscope.models.resolve import resolve
 from mutoscope.models.spec import ModelSpec
 from mutoscope.options import parse_options
@@ -135,14 +137,18 @@ class Engine:
         recorder = Recorder(parts, request, origin)
         files = [find_lora(lora.name, self._lora_dir, paths=True) for lora in request.lora]
         loras = [(lora, read_lora(file)) for lora, file in zip(request.lora, files, strict=True)]
+        provenance = made_with(parts.spec, parts.options, request, files, origin is not None)
         parts.prepare(request, loras)
-        renderer: CausalStream | Chain
-        if parts.spec.causal:
-            renderer = CausalStream(parts, parts.spec.causal, request, previews)
-        else:
-            renderer = Chain(parts, request, previews, origin, store, stamp(files))
 
-        with adapted(parts.experts, loras, parts.device, parts.dtype) as lora_report:
+        with (
+            video_inputs(parts.spec, request) as videos,
+            adapted(parts.experts, loras, parts.device, parts.dtype) as lora_report,
+        ):
+            renderer: CausalStream | Chain
+            if parts.spec.causal:
+                renderer = CausalStream(parts, parts.spec.causal, request, previews, videos)
+            else:
+                renderer = Chain(parts, request, previews, origin, store, stamp(files), videos)
             for clip in plan_clips(parts.spec, request, continuing=origin is not None):
                 if control and control.prompt:
                     clip = clip._replace(prompt=control.prompt)
@@ -158,7 +164,9 @@ class Engine:
                         yield ClipDone(clip.number, recorder.frames)
                 if _should_stop(control):
                     break
-        yield Done(recorder.report(renderer.report(), parts.merged_loras + lora_report))
+        report = recorder.report(renderer.report(), parts.merged_loras + lora_report)
+        report["made_with"] = provenance | {"steered": bool(control and control.prompt)}
+        yield Done(report)
 
     def _surviving(self, events: Events) -> Events:
         """Out of memory fails this render alone."""

@@ -7,6 +7,11 @@ class RequestError(ValueError):
     def __init__(self, message: str, param: str | None = None) -> None:
         super().__init__(f"{param}: {message}" if param else message)
         self.param = param
+        self._reason = message
+
+    def _renamed(self, param: str, name: str) -> "RequestError":
+        """For a caller that knows the field `param` by another name."""
+        return RequestError(self._reason, name) if self.param == param else self
 
 
 class ModelError(RuntimeError):

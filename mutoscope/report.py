@@ -49,6 +49,8 @@ class Report(TypedDict, total=False):
     lora: list[dict[str, Any]]
     drift: DriftReport | None
     shots: list[ShotReport]  # of a storyboard
+    made_with: dict[str, Any]  # digests of its files, and how the model was loaded
+    interpolation: dict[str, Any]  # where output_fps changed the rate
     resumed_clips: int  # of a chain
     blocks: int  # of a causal model
     warnings: list[str]

@@ -19,7 +19,7 @@ from mutoscope.errors import RequestError
 from mutoscope.fields import fields_of_kind
 from mutoscope.request import VideoRequest
 
-_STRUCTURED = (*fields_of_kind(VideoRequest, "list", "file"), "video", "reuse")  # may be JSON in a form's field
+_STRUCTURED = (*fields_of_kind(VideoRequest, "list", "file"), "video", "reuse", "from")  # may be JSON in a form's field
 _MULTIPART = "multipart/form-data"
 _URLENCODED = "application/x-www-form-urlencoded"
 _MAX_FILES = 200  # two for each of a storyboard's shots
@@ -101,7 +101,7 @@ def _form_fields(form: FormData) -> dict[str, Any]:
 
 
 def _size_as_text(key: str, value: str | bytes) -> int:
-    innermost_name = key.rstrip("]").rpartition("[")[2]
+    innermost_name = re.sub(r"\[[0-9]*\]$", "", key).rstrip("]").rpartition("[")[2]
     is_file = isinstance(value, bytes) or value.startswith("data:")
     if is_file and innermost_name in FILE_KEYS:
         return 0

@@ -1,25 +1,28 @@
 """From a client's fields, and the earlier jobs that they name, to what a new job is made of."""
 
-import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, cast
 
 from mutoscope.api.catalogue import Catalogue
-from mutoscope.api.uploads import parse_uploaded, upload
+from mutoscope.api.uploads import FindHolders, FindJob, Uploads, job_id
 from mutoscope.errors import RequestError
+from mutoscope.media.delivery import check_stream, plan_delivery
+from mutoscope.media.footage import file_digest
 from mutoscope.media.source import probe
+from mutoscope.models.changes import with_changes
 from mutoscope.models.extension import last_prompt, resolve_extension
 from mutoscope.models.resolve import resolve
 from mutoscope.request import ResolvedRequest, VideoRequest
 from mutoscope.scheduler.backend import Backend
-from mutoscope.scheduler.jobs import Job, describe_output
+from mutoscope.scheduler.records import Job
 from mutoscope.scheduler.storage import attempt_key
 
 Kind = Literal["video", "extension", "edit", "stream"]
+Fields = dict[str, Any]
 Files = dict[str, bytes | Path]
-FindJob = Callable[[str], Job]  # among those that the caller may see
+_NO_VIDEO = 'is required: an upload, or {"id": "video_..."}'
 
 
 class Draft(NamedTuple):
@@ -35,71 +38,112 @@ class Drafts:
         self._catalogue = catalogue
 
     @contextmanager
-    def draft(self, kind: Kind, fields: dict[str, Any], find: FindJob) -> Iterator[Draft]:
-        """Its files last as long as the block."""
+    def draft(self, kind: Kind, fields: Fields, find: FindJob, holders: FindHolders = lambda _: ()) -> Iterator[Draft]:
+        """Its files last as long as the block. Its request has their digests."""
+        makers = {"video": self._video, "extension": self._extension, "edit": self._edit, "stream": self._stream}
         with ExitStack() as stack:
-            if kind == "extension":
-                draft = self._extension(fields, find, stack)
-            elif kind == "stream":
-                draft = self._stream(fields)
-            else:
-                draft = self._video(fields, find)
-            yield draft._replace(files=draft.files | cast(Files, draft.request._inputs()))
+            uploads = Uploads(self._storage, stack, find, holders, self._settings.max_body_bytes)
+            request, files, columns = makers[kind](fields, uploads)
+            if not self._settings.embed_settings:
+                request = request.model_copy(update={"embed_settings": False})
+            inputs = cast(Files, request._inputs())
+            digests = {name: file_digest(file, name) for name, file in inputs.items()}
+            yield Draft(request._with_inputs(digests), files | inputs, columns)
 
-    def _stream(self, fields: dict[str, Any]) -> Draft:
-        request = parse_uploaded(fields)
+    def _stream(self, fields: Fields, uploads: Uploads) -> Draft:
+        request = uploads.parse(fields)
+        check_stream(request)
         spec = self._catalogue.find(request.model)
-        if spec.endless and not (request.seconds or request.num_frames or request.shots):
+        has_length = request.seconds or request.num_frames or request.shots or request._videos()
+        if spec.endless and not has_length:
             request = request.model_copy(update={"seconds": self._settings.max_stream_seconds})
-        return Draft(resolve(spec, request), {}, {})
+        return Draft(self._resolve(request), {}, {})
 
-    def _video(self, fields: dict[str, Any], find: FindJob) -> Draft:
-        request = parse_uploaded(_without(fields, "reuse"))
+    def _video(self, fields: Fields, uploads: Uploads) -> Draft:
+        if fields.get("from") is not None:
+            return self._repeat(fields, uploads)
+        request = uploads.parse(_without(fields, "reuse", "from"))
         files: Files = {}
         if fields.get("reuse") is not None:
-            earlier = find(_id(fields["reuse"]))
+            earlier = uploads.job(job_id(fields["reuse"]))
             if not (request.shots and earlier.request.get("shots")):
                 raise RequestError("both this request and the video that it names must have shots", "reuse")
             request = _inherit(request, earlier)
             if request.seed is None:
                 request = request.model_copy(update={"seed": earlier.request["seed"]})
             files["reuse"] = earlier.id.encode()
-        return Draft(resolve(self._catalogue.find(request.model), request), files, {})
+        resolved = self._resolve(request)
+        return Draft(resolved, files, {"output": plan_delivery(resolved).output()})
 
-    def _extension(self, fields: dict[str, Any], find: FindJob, stack: ExitStack) -> Draft:
-        video = fields.get("video")
-        request = parse_uploaded(_without(fields, "video"))
-        files: Files = {}
-        prompt = None
-        if isinstance(video, dict) or (isinstance(video, str) and video.startswith("video_")):
-            parent = find(_id(video))
-            if parent.status != "completed":
-                raise RequestError(f"{parent.id} cannot be extended: its status is {parent.status}", "video")
-            request = _inherit(request, parent)
-            prompt = last_prompt(parent.request)
-            path = stack.enter_context(self._storage.as_file(attempt_key(parent, "video.mp4")))
-            files["source.png"] = self._storage.read(attempt_key(parent, "last.png"))
-        elif video is None:
-            raise RequestError('is required: an upload, or {"id": "video_..."}', "video")
-        else:
-            path = Path(stack.enter_context(tempfile.TemporaryDirectory()), "upload")
-            path.write_bytes(upload(video, "video"))
-        files["source"] = path
+    def _repeat(self, fields: Fields, uploads: Uploads) -> Draft:
+        earlier = uploads.repeated = uploads.job(job_id(fields["from"]))
+        changes = _without(fields, "from")
+        settings = _repeatable(earlier)
+        if changes.get("input_video") or changes.get("control_video"):  # another video has its own
+            settings = _without(settings, "size", "width", "height", "fps", "seconds", "num_frames")
+        fields = with_changes(settings, changes)
+        if earlier.origin:
+            source = uploads.stored_file(f"{earlier.id}/source", "from")
+            last_frame = self._storage.find(f"{earlier.id}/source.png")
+            return self._extended(uploads.parse(fields), source, last_frame, earlier.origin["prompt"])
+        if fields.get("shots") and settings.get("shots") and "seed" in fields:
+            fields = {"reuse": earlier.id} | fields  # shots that did not change are not rendered again
+        return self._video(fields, uploads)
 
-        spec = self._catalogue.find(request.model)
+    def _edit(self, fields: Fields, uploads: Uploads) -> Draft:
+        if fields.get("video") is None:
+            raise RequestError(_NO_VIDEO, "video")
+        if fields.get("input_video") is not None:
+            raise RequestError("is called `video` on this route; give one or the other", "input_video")
+        parent = uploads.finished_job(fields["video"], "video")
+        source = uploads.video(fields["video"], "video")
+        request = uploads.parse(_without(fields, "video") | {"input_video": source})
+        if parent:
+            request = _remixing(request, parent)
+        try:
+            resolved = self._resolve(request)
+        except RequestError as error:
+            raise error._renamed("input_video", "video") from None
+        columns = {"output": plan_delivery(resolved).output(), "remixed_from": parent.id if parent else None}
+        return Draft(resolved, {}, columns)
+
+    def _extension(self, fields: Fields, uploads: Uploads) -> Draft:
+        request = uploads.parse(_without(fields, "video"))
+        if fields.get("video") is None:
+            raise RequestError(_NO_VIDEO, "video")
+        parent = uploads.finished_job(fields["video"], "video")
+        source = uploads.video(fields["video"], "video")
+        if parent is None:
+            return self._extended(request, source, None, None)
+        last_frame = self._storage.find(attempt_key(parent, "last.png"))
+        return self._extended(_inherit(request, parent), source, last_frame, last_prompt(parent.request))
+
+    def _extended(self, request: VideoRequest, path: Path, last_frame: bytes | None, prompt: str | None) -> Draft:
+        """`last_frame` is the source's, without loss, and `prompt` is what it showed last."""
         source = probe(path, self._settings.upload_decode_seconds)
-        resolved, added = resolve_extension(spec, request, source)
-        output = describe_output(source.size, source.frames + added, source.seconds + float(added / source.rate))
+        resolved, added = resolve_extension(self._catalogue.find(request.model), request, source)
+        files: Files = {"source": path}
+        if last_frame:
+            files["source.png"] = last_frame
+        output = plan_delivery(resolved, source, added).output()
         return Draft(resolved, files, {"origin": {"prompt": prompt, "added": added}, "output": output})
 
+    def _resolve(self, request: VideoRequest) -> ResolvedRequest:
+        spec = self._catalogue.find(request.model)
+        return resolve(spec, request, decode_seconds=self._settings.upload_decode_seconds)
 
-def _id(reference: Any) -> str:
-    """From an id, or an object that has one."""
-    return str(reference.get("id") if isinstance(reference, dict) else reference)
+
+def _without(fields: Fields, *names: str) -> Fields:
+    return {key: value for key, value in fields.items() if key not in names}
 
 
-def _without(fields: dict[str, Any], name: str) -> dict[str, Any]:
-    return {key: value for key, value in fields.items() if key != name}
+def _repeatable(job: Job) -> Fields:
+    """Its settings, with the length that a client would ask for."""
+    if job.origin:
+        return job.request | {"num_frames": job.origin["added"], "seconds": None}
+    if job.stream and not job.request.get("shots"):  # it asked for as long as a stream may be
+        return job.request | {"num_frames": job.output["frames"], "seconds": None}
+    return job.request
 
 
 def _inherit(request: VideoRequest, parent: Job) -> VideoRequest:
@@ -108,3 +152,13 @@ def _inherit(request: VideoRequest, parent: Job) -> VideoRequest:
         return request
     size = request._size() or parent.request["size"]
     return request.model_copy(update={"model": parent.model, "size": size, "fps": request.fps or parent.request["fps"]})
+
+
+def _remixing(request: VideoRequest, parent: Job) -> VideoRequest:
+    """Only the frames that the parent's model made are restyled. The rest are interpolated again."""
+    if parent.origin:  # an extension has its source's size and rate
+        return request.model_copy(update={"model": request.model or parent.model})
+    changes = {"fps": request.fps or parent.request["fps"]}
+    if not request.model_fields_set & {"fps", "output_fps", "enable_frame_interpolation", "frame_interpolation_exp"}:
+        changes["output_fps"] = parent.request.get("output_fps")
+    return _inherit(request, parent).model_copy(update=changes)

@@ -13,7 +13,10 @@ from mutoscope.fields import Kind, field_table
 from mutoscope.options import LoadOptions
 from mutoscope.request import VideoRequest
 
-Output = Annotated[Path, typer.Option("--output", "-o", help="The MP4 to write.")]
+Output = Annotated[
+    Path,
+    typer.Option("--output", "-o", help="The file: .mp4, .webm, .mov, .gif, .webp, .png or .zip."),
+]
 Prompt = Annotated[str | None, typer.Argument(help="What to show. Not needed with --shots.", show_default=False)]
 Report = Annotated[Path | None, typer.Option(help="Also write the report, as JSON.")]
 Plot = Annotated[Path | None, typer.Option(help="Also plot each clip's drift, as PNG, SVG or PDF.")]

@@ -4,12 +4,15 @@ import functools
 from collections.abc import Iterator
 
 import torch
+from torch import Tensor
 
 from mutoscope.events import Pixels, Preview, Progress
 from mutoscope.extend.rollout import Rollout
-from mutoscope.models.plan import ClipPlan
+from mutoscope.extend.video_in import VideoInputs
+from mutoscope.models.plan import ClipPlan, restyle_strength
 from mutoscope.models.spec import Causal
 from mutoscope.pipeline.canvas import Canvas
+from mutoscope.pipeline.conditioning import to_length
 from mutoscope.pipeline.denoise import require_finite
 from mutoscope.pipeline.parts import Parts
 from mutoscope.pipeline.preview import Previews
@@ -20,11 +23,14 @@ from mutoscope.request import ResolvedRequest
 
 
 class CausalStream:
-    def __init__(self, parts: Parts, causal: Causal, request: ResolvedRequest, previews: Previews) -> None:
+    def __init__(
+        self, parts: Parts, causal: Causal, request: ResolvedRequest, previews: Previews, videos: VideoInputs
+    ) -> None:
         self._parts = parts
         self._causal = causal
         self._request = request
         self._previews = previews
+        self._videos = videos
         self._canvas = Canvas.around(parts.spec, request.height, request.width)
         self._generator = torch.Generator()
         _, height, width = parts.spec.latent_shape(1, request.height, request.width)
@@ -43,10 +49,14 @@ class CausalStream:
             self._generator.manual_seed(block.seed)
         self._previous: ClipPlan = block
 
+        latents = self._noise()
+        strength = restyle_strength(self._request)
+        sampler = make_sampler(self._request, parts.spec.levels, parts.scheduler, self._noise, strength)
+        source = self._source_latents(block)
+        if source is not None:
+            latents = torch.lerp(source, latents, sampler.first_level)
         parts.residency.use(parts.experts[0])
-        noise = self._noise()
-        sampler = make_sampler(self._request, parts.spec.levels, parts.scheduler, self._noise)
-        for step in self._rollout.block(noise, sampler):
+        for step in self._rollout.block(latents, sampler):
             latents = step
             yield Progress("denoising", 0.0)
         require_finite(latents, f"the denoising of block {block.number + 1}")
@@ -67,6 +77,18 @@ class CausalStream:
 
     def report(self) -> Report:
         return {"attention": "causal", "fidelity": None, "cached_steps": 0, "blocks": self._blocks}
+
+    def _source_latents(self, block: ClipPlan) -> Tensor | None:
+        """Of the block's part of a video that is being restyled."""
+        frames = self._videos.window("input_video", block.start, block.frames)
+        if frames is None:
+            return None
+        stride = self._parts.spec.stride[0]
+        length = self._causal.block * stride
+        if block.cut:
+            length -= stride - 1  # the first latent frame holds one frame
+            self._encoder_cache = self._parts.vae.new_encoder_cache()
+        return self._parts.vae.encode_stream(to_length(frames, length), self._encoder_cache)
 
     def _begin(self, block: ClipPlan) -> None:
         parts = self._parts

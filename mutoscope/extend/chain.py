@@ -1,6 +1,7 @@
 """A video as one or more clips, each starting from the last one's final frames, or afresh after a cut."""
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Generator, Iterator
 from typing import Any
 
 import numpy as np
@@ -13,9 +14,10 @@ from mutoscope.extend.drift import DriftCorrector
 from mutoscope.extend.keys import clip_key
 from mutoscope.extend.origin import Origin
 from mutoscope.extend.saved import ClipStore, SavedClip, pack, unpack
+from mutoscope.extend.video_in import VideoInputs
 from mutoscope.media.images import read_image
 from mutoscope.media.stills import stretch
-from mutoscope.models.plan import ClipPlan, context_frames
+from mutoscope.models.plan import ClipPlan, context_frames, restyle_strength
 from mutoscope.pipeline.canvas import Canvas, Still
 from mutoscope.pipeline.clip import ClipRenderer
 from mutoscope.pipeline.conditioning import Clip
@@ -37,11 +39,14 @@ class Chain:
         origin: Origin | None,
         store: ClipStore | None,
         loras: str,
+        videos: VideoInputs,
     ) -> None:
         """`loras` identifies the LoRA files' contents, which the request only names."""
         self._spec = parts.spec
         self._request = request
         self._store = store
+        self._videos = videos
+        self._references = [read_image(image, "reference_images") for image in request.reference_images or ()]
         self._weights = [loras, *parts.fingerprint()]
         self._renderer = ClipRenderer(parts, request, previews)
         self._canvas = Canvas.around(parts.spec, request.height, request.width)
@@ -75,15 +80,18 @@ class Chain:
             return
 
         frames: list[Tensor] = []
-        if plan.context:
-            yield from self._corrected(clip, new_prompt, keep=frames)
+        if clip.source is not None:
+            yield from self._faded(clip, plan, keep=frames)
+        elif plan.context:
+            # What a mask keeps is the video's own, and so are its changes of light.
+            yield from self._corrected(clip, new_prompt or clip.mask is not None, keep=frames)
         else:
             yield from self._streamed(clip, keep=frames)
             self._corrector.observe(self._visible(frames))
         self._carry([Still(frame.clone()) for frame in frames[-self._carried :]])  # as floats, before any rounding
         self._version_1_anchor = None
         if self._store:
-            self._store.save(name, pack(self._as_saved(frames), key))
+            self._store.save(name, pack(self._as_saved(frames[: plan.frames]), key))
 
     def report(self) -> Report:
         return {**self._renderer.report(), "resumed_clips": self._resumed}
@@ -100,12 +108,7 @@ class Chain:
 
     def _corrected(self, clip: Clip, new_prompt: bool, keep: list[Tensor]) -> Iterator[Progress | Preview | Pixels]:
         """Without the frames that the video already has. Correcting the rest means waiting for the clip's end."""
-        frames: list[Tensor] = []
-        for item in self._renderer.render(clip):
-            if isinstance(item, Tensor):
-                frames.extend(item.cpu())
-            else:
-                yield item
+        frames = yield from self._whole(clip)
         del frames[: len(clip.context) - 1]
         given, *seen = self._visible([clip.context[-1].pixels, *frames])
         tones = self._corrector.correct(given, seen, new_prompt)
@@ -115,6 +118,24 @@ class Chain:
             keep.append(frame.mul_(gain).add_(offset).clamp_(0, 1))
         yield from self._pixels(keep)
 
+    def _faded(self, clip: Clip, plan: ClipPlan, keep: list[Tensor]) -> Iterator[Progress | Preview | Pixels]:
+        """A clip of a restyle. Its first new frames fade in from the tail of the clip before."""
+        frames = yield from self._whole(clip)
+        keep.extend(frames[plan.context :])
+        tail = self._context[plan.context :] if plan.context else []
+        for number, (old, new) in enumerate(zip(tail, keep, strict=False), 1):
+            new.lerp_(old.pixels, 1 - number / (len(tail) + 1))
+        yield from self._pixels(keep[: plan.frames])
+
+    def _whole(self, clip: Clip) -> Generator[Progress | Preview, None, list[Tensor]]:
+        frames: list[Tensor] = []
+        for item in self._renderer.render(clip):
+            if isinstance(item, Tensor):
+                frames.extend(item.cpu())
+            else:
+                yield item
+        return frames
+
     def _clip(self, plan: ClipPlan) -> Clip:
         svi = self._spec.svi
         if not plan.context:
@@ -123,10 +144,30 @@ class Chain:
             self._version_1_anchor = None
             if self._opening:
                 self._context = [self._opening] * (self._carried if svi else 1)
-        frames = plan.context + plan.frames
-        filling = self._opening if svi and svi.anchored else None
-        last = self._still(plan.last_image, "last_image")
-        return Clip(plan.prompt, plan.seed, frames, self._context[:frames], last, filling)
+        frames = plan.context + plan.frames + plan.tail
+        window = functools.partial(self._videos.window, start=plan.start - plan.context, count=frames)
+        clip = Clip(
+            plan.prompt,
+            plan.seed,
+            frames,
+            context=self._context[:frames],
+            last=self._still(plan.last_image, "last_image"),
+            filling=self._opening if svi and svi.anchored else None,
+            source=window("input_video"),
+            strength=restyle_strength(self._request),
+            control=window("control_video"),
+            mask=window("mask"),
+            references=self._references,
+        )
+        if clip.source is None:
+            return clip
+        if not plan.context:
+            needs_image = self._spec.image == "channels" and not clip.context
+            return clip._replace(context=[Still(clip.source[0])]) if needs_image else clip
+        # The overlap starts from what the clip before made of it. A checkpoint that takes frames is given them too.
+        clip.source[: len(self._context)] = torch.stack([still.pixels for still in self._context])
+        given = {"none": 0, "control": plan.context}.get(self._spec.image, 1)
+        return clip._replace(context=self._context[:given], kept=plan.context)
 
     def _follow(self, origin: Origin) -> None:
         # Stretched, not cropped: the new frames are stretched back.

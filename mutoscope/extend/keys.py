@@ -29,4 +29,10 @@ def clip_key(request: ResolvedRequest, clip: Clip, weights: list[Any], anchor: A
         digest.update(b"".join(still.pixels.numpy().tobytes() for still in stills) or b"-")
     if clip.filling:
         digest.update(clip.filling.pixels.numpy().tobytes())
+    for name, frames in {"source": clip.source, "control": clip.control, "mask": clip.mask}.items():
+        if frames is not None:
+            digest.update(name.encode())
+            digest.update(frames.contiguous().numpy().data)
+    for image in clip.references:
+        digest.update(f"{image.size}".encode() + image.tobytes())
     return digest.hexdigest()

@@ -44,12 +44,12 @@ def video_bytes(file: File, field: str) -> bytes:
 
 
 def file_digest(file: File, field: str) -> str:
-    """The SHA-256 of an image's or a video's content."""
+    """Of an image's or a video's content, as settings name it."""
     content = _content(file, field)
     if isinstance(content, bytes):
-        return hashlib.sha256(content).hexdigest()
+        return f"sha256:{hashlib.sha256(content).hexdigest()}"
     with content.open("rb") as stream:
-        return hashlib.file_digest(stream, "sha256").hexdigest()
+        return f"sha256:{hashlib.file_digest(stream, 'sha256').hexdigest()}"
 
 
 def _content(file: File, field: str) -> Path | bytes:
@@ -77,7 +77,7 @@ def _probe(path: Path, key: Any, field: str, seconds: float) -> Source:
         try:
             source = probe(path, seconds)
         except RequestError as error:
-            raise RequestError(error.reason, field) from None
+            raise error._renamed("video", field) from None
         with _lock:
             _probed[key] = source
             if len(_probed) > _REMEMBERED:

@@ -30,13 +30,14 @@ class FrameReader:
         self._times = source.times
         self._shape = (size[1], size[0], 3)
         self._fps = fps
+        self._slack = 0.5 / max(fps, float(source.rate))  # so that the nearest frame is taken
         self._field = field
         self._decoded = 0
         self._kept: dict[int, Pixels] = {}  # the last window's frames, by their numbers in the file
 
     def window(self, start: int, count: int) -> Pixels:
-        """What is on screen in the middle of each frame's turn. A window may overlap the last, but not begin before."""
-        moments = (np.arange(start, start + count) + 0.5) / self._fps
+        """What is on screen as each frame's turn begins. A window may overlap the last, but not begin before it."""
+        moments = np.arange(start, start + count) / self._fps + self._slack
         numbers = (np.searchsorted(self._times, moments, side="right") - 1).tolist()
         wanted = set(numbers)
         self._kept = {number: frame for number, frame in self._kept.items() if number in wanted}

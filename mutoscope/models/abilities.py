@@ -46,7 +46,7 @@ def _problems(spec: ModelSpec, request: VideoRequest, continuing: bool) -> Probl
     if spec.causal:
         yield from _causal_problems(request)
     if not request.shots:
-        yield from _image_problems(spec, request, continuing)
+        yield from _image_problems(spec, request, continuing or request.input_video is not None)
     if request.context_frames is not None:
         yield from _context_problems(spec, request, request.context_frames)
     if spec.experts == 1 and request.guidance_scale_2 is not None:
@@ -65,6 +65,7 @@ def _causal_problems(request: VideoRequest) -> Problems:
 
 
 def _image_problems(spec: ModelSpec, wanted: VideoRequest | Shot, continuing: bool) -> Problems:
+    """With `continuing`, a video supplies the first frame."""
     has_first = wanted.input_reference is not None
     has_last = wanted.last_image is not None
     if has_first and spec.image == "none":

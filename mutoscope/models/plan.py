@@ -89,6 +89,11 @@ def context_frames(spec: ModelSpec, request: VideoRequest) -> int:
     return spec.svi.context_frames if spec.svi else 1
 
 
+def restyle_strength(request: ResolvedRequest) -> float:
+    """The share of the steps that is run."""
+    return 1.0 if request.strength is None else request.strength
+
+
 def carries_several(spec: ModelSpec, request: VideoRequest) -> bool:
     """VACE was trained to go on from any number of frames, and a restyle's clips overlap."""
     return spec.image == "control" or (request.input_video is not None and not spec.causal)

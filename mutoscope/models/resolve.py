@@ -1,18 +1,16 @@
 """Fill a request from a checkpoint's defaults, or refuse it."""
 
-import math
-
 from mutoscope.errors import RequestError
 from mutoscope.media.images import read_image
+from mutoscope.media.source import DECODE_SECONDS
 from mutoscope.models.abilities import check_abilities
 from mutoscope.models.lengths import resolve_frames, resolve_shots
 from mutoscope.models.lookup import known_model
 from mutoscope.models.plan import carries_several, context_frames
 from mutoscope.models.spec import ModelSpec
+from mutoscope.models.video_in import check_lengths, leading, open_videos, size_for_aspect, with_defaults_from
 from mutoscope.request import ResolvedRequest, VideoRequest, draw_seed
 from mutoscope.values import MAX_FPS, Image
-from mutoscope.media.source import DECODE_SECONDS
-from mutoscope.models.video_in import check_lengths, leading, open_videos, size_for_aspect, with_defaults_from
 
 DEFAULT_STRENGTH = 0.8  # diffusers'
 

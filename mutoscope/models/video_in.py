@@ -26,7 +26,7 @@ def open_videos(request: VideoRequest, seconds: float = DECODE_SECONDS) -> Itera
             source = stack.enter_context(opened(file, field, seconds))
             first = leading(sources) or source
             if source.frames == first.frames:  # tools that make masks and poses seldom keep the rate
-                source = replace(source, times=first.times, seconds=first.seconds)
+                source = replace(source, rate=first.rate, times=first.times, seconds=first.seconds)
             sources[field] = source
         yield sources
 

@@ -1,7 +1,7 @@
 """One clip, from prompt to float frames."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import cast
 
 import torch
@@ -9,14 +9,16 @@ from torch import Tensor
 
 from mutoscope.events import Preview, Progress
 from mutoscope.pipeline.attention_mode import AttentionMode
-from mutoscope.pipeline.conditioning import Clip, condition
+from mutoscope.pipeline.conditioning import Clip, condition, control_for, starting_latents
 from mutoscope.pipeline.denoise import GuidedModel, denoise, require_finite
 from mutoscope.pipeline.parts import Parts
 from mutoscope.pipeline.preview import Previews
 from mutoscope.pipeline.sampling import draw_noise, make_sampler
+from mutoscope.pipeline.transformer import ControlInput
 from mutoscope.report import Report
 from mutoscope.request import ResolvedRequest
 
+Velocity = Callable[[Tensor, Tensor, int], Tensor]  # from latents, a timestep and the step's number
 _DENOISING = 0.9  # its share of a clip's progress
 
 
@@ -36,28 +38,37 @@ class ClipRenderer:
         request = self._request
 
         yield Progress("encoding", 0.0)
-        shape = (1, parts.vae.channels, *parts.spec.latent_shape(clip.frames, request.height, request.width))
+        length, height, width = parts.spec.latent_shape(clip.frames, request.height, request.width)
+        lead_in = len(clip.references)  # each is a latent frame in front, which is not decoded
+        shape = (1, parts.vae.channels, lead_in + length, height, width)
         noise = functools.partial(draw_noise, shape, torch.Generator().manual_seed(clip.seed), parts.device)
         latents = noise()
         sampler = make_sampler(request, parts.spec.levels, parts.scheduler, noise, clip.strength)
-        if clip.source is not None:
-            latents = torch.lerp(parts.vae.encode(clip.source), latents, sampler.first_level)
+        control = control_for(parts, clip, height * parts.spec.stride[1], width * parts.spec.stride[1])
+        source = starting_latents(parts, clip, control)
+        if source is not None:
+            latents = torch.lerp(source, latents, sampler.first_level)
         given = condition(parts, clip, latents)
         attention = self._attention.for_clip(sampler.timesteps)
-        model = GuidedModel(parts, request, clip.prompt, given, attention, len(sampler.timesteps))
+        steps = len(sampler.timesteps)
+        model = GuidedModel(parts, request, clip.prompt, given, attention, steps, self._weighted(control))
+        velocity: Velocity = model
+        if source is not None and clip.kept:
+            kept, _, _ = parts.spec.latent_shape(clip.kept, 1, 1)
+            velocity = _keeping(model, source[:, :, : lead_in + kept])
 
         yield Progress("denoising", 0.0)
-        for number, step in enumerate(denoise(model, sampler, latents), 1):
+        for number, step in enumerate(denoise(velocity, sampler, latents), 1):
             latents, predicted = step
             if self._previews.due():
-                yield self._previews.draw(given.hold(predicted))
-            yield Progress("denoising", _DENOISING * number / len(sampler.timesteps))
+                yield self._previews.draw(given.hold(predicted)[:, :, lead_in:])
+            yield Progress("denoising", _DENOISING * number / steps)
         self._cached_steps += model.skipped
-        del model, sampler  # the decode needs their memory
+        del model, velocity, sampler, control, source  # the decode needs their memory
 
         yield Progress("decoding", _DENOISING)
         done = 0
-        for decoded in parts.vae.decode(given.hold(latents), parts.needs_tiles(request)):
+        for decoded in parts.vae.decode(given.hold(latents)[:, :, lead_in:], parts.needs_tiles(request)):
             require_finite(decoded, f"the decoding of frame {done + 1}")
             frames = decoded[: clip.frames - done]
             if len(frames):
@@ -71,3 +82,24 @@ class ClipRenderer:
             "cached_steps": self._cached_steps,
             "warnings": self._attention.warnings,
         }
+
+    def _weighted(self, control: Tensor | None) -> ControlInput | None:
+        if control is None:
+            return None
+        scale = self._request.control_scale
+        return ControlInput(control, 1.0 if scale is None else scale)
+
+
+def _keeping(model: Velocity, known: Tensor) -> Velocity:
+    """The leading latent frames flow straight to `known`, and the model sees them at every level of noise.
+
+    As in RePaint (Lugmayr et al., 2022), this needs no training, so a text-only checkpoint can go on from them.
+    """
+    count = known.shape[2]
+
+    def velocity(latents: Tensor, timestep: Tensor, step: int) -> Tensor:
+        level = max(float(timestep) / 1000, 1e-6)
+        straight = (latents[:, :, :count] - known) / level
+        return torch.cat([straight, model(latents, timestep, step)[:, :, count:]], 2)
+
+    return velocity

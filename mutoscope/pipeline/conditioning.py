@@ -4,16 +4,17 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
+from PIL import Image
 from torch import Tensor
 
 from mutoscope.pipeline.canvas import Still
 from mutoscope.pipeline.parts import Parts
-
-_GREY = 0.5
+from mutoscope.pipeline.vace import control_latents
+from mutoscope.pipeline.vae import GREY
 
 
 class Clip(NamedTuple):
-    """Text, images, chains and restyling differ in these values, and not in the loop."""
+    """Text, images, chains, restyling and VACE differ in these values, and not in the loop."""
 
     prompt: str
     seed: int
@@ -23,6 +24,10 @@ class Clip(NamedTuple):
     filling: Still | None = None  # stands in the frames that are not given, in place of grey
     source: Tensor | None = None  # frames to start from, under noise, in place of noise alone
     strength: float = 1.0  # the share of the steps that is run
+    kept: int = 0  # leading frames of the source that come out as they went in
+    control: Tensor | None = None  # VACE's frames to follow
+    mask: Tensor | None = None  # of those, with one channel: 0 where they are to be kept
+    references: Sequence[Image.Image] = ()
 
 
 class Condition(NamedTuple):
@@ -44,7 +49,7 @@ class Condition(NamedTuple):
 def condition(parts: Parts, clip: Clip, latents: Tensor) -> Condition:
     no_frames = latents[:, :, :0]
     no_channels = latents[:, :0]
-    if not clip.context:
+    if not clip.context or parts.spec.vace:
         return Condition(no_frames, no_channels, None)
     context = torch.stack([still.pixels for still in clip.context])
     if parts.spec.image == "latent":
@@ -53,11 +58,48 @@ def condition(parts: Parts, clip: Clip, latents: Tensor) -> Condition:
     return Condition(no_frames, _image_channels(parts, clip, context, latents), features)
 
 
+def starting_latents(parts: Parts, clip: Clip, control: Tensor | None) -> Tensor | None:
+    """The source's, clean, behind those of any reference images."""
+    if clip.source is None:
+        return None
+    latents = parts.vae.encode(to_length(clip.source, _covered(parts, clip)))
+    if control is None:
+        return latents
+    return torch.cat([control[:, : parts.vae.channels, : len(clip.references)], latents], 2)
+
+
+def control_for(parts: Parts, clip: Clip, height: int, width: int) -> Tensor | None:
+    """VACE's control latents. Frames that are given stand in the control video, under a black mask."""
+    if not parts.spec.vace:
+        return None
+    length = _covered(parts, clip)
+    pixels = torch.full((length, height, width, 3), GREY) if clip.control is None else to_length(clip.control, length)
+    mask = torch.ones(length, height, width, 1) if clip.mask is None else to_length(clip.mask, length)
+    for number, still in enumerate(clip.context):
+        pixels[number] = still.pixels
+        mask[number] = 0
+    if clip.last is not None:  # the clip may end before its latents do
+        pixels[clip.frames - 1 :] = clip.last.pixels
+        mask[clip.frames - 1 :] = 0
+    return control_latents(parts.vae, pixels, mask, clip.references)
+
+
+def to_length(frames: Tensor, length: int) -> Tensor:
+    """A copy, with the last frame repeated."""
+    return frames[torch.arange(length).clamp(max=len(frames) - 1)]
+
+
+def _covered(parts: Parts, clip: Clip) -> int:
+    """The frames that the clip's latents cover."""
+    latent_frames, _, _ = parts.spec.latent_shape(clip.frames, 1, 1)
+    return 1 + parts.spec.stride[0] * (latent_frames - 1)
+
+
 def _image_channels(parts: Parts, clip: Clip, context: Tensor, latents: Tensor) -> Tensor:
     """A mask of the frames that are given, then the latents of a video that holds them."""
     stride = parts.spec.stride[0]
-    length = 1 + stride * (latents.shape[2] - 1)
-    video = torch.full((length, *context.shape[1:]), _GREY)
+    length = _covered(parts, clip)
+    video = torch.full((length, *context.shape[1:]), GREY)
     if clip.filling is not None:
         video[:] = clip.filling.pixels
     video[: len(context)] = context
