@@ -4,6 +4,8 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
+Status = Literal["queued", "in_progress", "completed", "failed", "cancelled"]
+
 
 class JobError(BaseModel):
     code: str
@@ -15,7 +17,7 @@ class VideoObject(BaseModel):
 
     id: str
     object: Literal["video"] = "video"
-    status: Literal["queued", "in_progress", "completed", "failed", "cancelled"]
+    status: Status
     progress: int
     created_at: int
     completed_at: int | None
@@ -30,6 +32,18 @@ class VideoObject(BaseModel):
     queue_position: int | None
     eta_seconds: float | None
     report: dict[str, Any] | None
+    # With defaults, since an older server sends none of these.
+    url: str | None = None
+    output_format: str = "mp4"
+    live: bool = False
+    metadata: dict[str, Any] | None = None
+    user: str | None = None
+    request: dict[str, Any] | None = None
+    attempts: int = 0
+    worker: str | None = None
+    key_id: str | None = None
+    remixed_from_video_id: str | None = None
+    retried_from_video_id: str | None = None
 
 
 class VideoList(BaseModel):
@@ -38,9 +52,45 @@ class VideoList(BaseModel):
     first_id: str | None
     last_id: str | None
     has_more: bool
+    total: int | None = None
 
 
 class VideoDeleted(BaseModel):
     id: str
     object: Literal["video.deleted"] = "video.deleted"
     deleted: bool = True
+
+
+class StreamToken(BaseModel):
+    object: Literal["realtime.token"] = "realtime.token"
+    token: str
+    expires_at: int
+
+
+class Used(BaseModel):
+    jobs: int
+    gpu_seconds: float
+
+
+class Caps(BaseModel):
+    max_queued: int | None = None
+    max_running: int | None = None
+    max_daily_gpu_seconds: float | None = None
+
+
+class KeyUsage(Used):
+    """The keys in MUTOSCOPE_API_KEY share one, which has no name."""
+
+    name: str | None = None
+    key_id: str | None = None
+    revoked: bool = False
+    caps: Caps = Caps()
+    by_status: dict[str, Used]
+    by_model: dict[str, Used]
+
+
+class UsageReport(Used):
+    object: Literal["usage"] = "usage"
+    start_time: float | None
+    end_time: float | None
+    data: list[KeyUsage]

@@ -1,5 +1,6 @@
 """Settings of a deployment, from flags or `MUTOSCOPE_*` variables."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -50,6 +51,8 @@ class Settings(BaseSettings, LoadOptions):
     embed_settings: bool = True  # whether each video's file says how it was made
 
     max_body_bytes: int = Field(256 * 2**20, ge=1)
+    max_spooled_bytes: int = Field(4 * 2**30, ge=1)  # of all the large bodies that one API process holds at once
+    upload_idle_seconds: float = Field(60, gt=0)
     max_prompt_chars: int = Field(8000, ge=1)
     max_pixels: int = Field(2048 * 2048, ge=1)
     max_steps: int = Field(200, ge=1)
@@ -68,9 +71,21 @@ class Settings(BaseSettings, LoadOptions):
             return cls.model_fields["port"].default
         return port
 
+    @field_validator("public_url")
+    @classmethod
+    def _a_root(cls, url: str | None) -> str | None:
+        if url is not None and not re.fullmatch(r"https?://[^/?#\s]+[^?#\s]*", url):
+            raise ValueError("must be a URL such as https://videos.example.com")
+        return url
+
     def loading(self) -> dict[str, Any]:
         """Arguments for `Engine.load`."""
         return self.model_dump(include=set(LoadOptions.model_fields))
+
+    @property
+    def sqlite_path(self) -> Path:
+        """Of the job database, unless `database_url` is set."""
+        return self.data_dir.absolute() / "jobs.sqlite"
 
     @property
     def keys(self) -> list[str]:

@@ -1,25 +1,30 @@
 """From a client's fields to a committed job."""
 
+import functools
 import hashlib
 import json
 import logging
 import math
 import secrets
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any, NamedTuple
 
-from sqlalchemy.exc import IntegrityError
+from sqlalchemy.exc import IntegrityError, SQLAlchemyError
 from starlette.exceptions import HTTPException
 
 from mutoscope.api.callers import Caller
 from mutoscope.api.catalogue import Catalogue
-from mutoscope.api.drafts import Drafts, Files, Kind
+from mutoscope.api.drafts import Draft, Drafts, Files, Kind
+from mutoscope.api.errors import CodedError
+from mutoscope.api.retries import retry_draft
 from mutoscope.errors import RequestError
 from mutoscope.models.lora_folder import find_lora
 from mutoscope.request import VIDEOS, ResolvedRequest
 from mutoscope.scheduler.backend import Backend
-from mutoscope.scheduler.jobs import Job, describe_output, new_id
+from mutoscope.scheduler.jobs import TooManyQueued, describe_output, new_id
+from mutoscope.scheduler.listing import Listing
+from mutoscope.scheduler.records import Job, Key
 
 log = logging.getLogger(__name__)
 _STORED_LABELS = {"video": False, "extension": True}  # as in the digests of version 1
@@ -36,50 +41,99 @@ class Admission:
         self._drafts = Drafts(backend, catalogue)
         self._settings = backend.settings
 
-    def submit(self, fields: dict[str, Any], key: str | None = None, kind: Kind = "video") -> Admitted:
-        """With an idempotency key that has been seen, the job that it made."""
+    def submit(self, caller: Caller, kind: Kind, fields: dict[str, Any], key: str | None = None) -> Admitted:
+        """`key` is an idempotency key."""
+        return self._once(caller, key, _STORED_LABELS.get(kind, kind), fields, self._draft(caller, kind, fields))
+
+    def retry(self, caller: Caller, job: Job, key: str | None = None) -> Admitted:
+        """An admin's retry of another key's job is that key's too, and so falls under its caps."""
+        holder = caller.key
+        if job.owner != caller.owner:
+            holder = self._backend.keys.get(job.owner)
+        draft = retry_draft(self._backend.storage, job)
+        return self._once(caller, key, "retry", {"id": job.id}, draft, Caller(holder))
+
+    def stream(self, fields: dict[str, Any], link: dict[str, str], caller: Caller) -> Admitted:
+        with self._draft(caller, "stream", fields) as draft:
+            return self._commit(caller.key, draft.request, draft.files, {"stream": link})
+
+    @contextmanager
+    def _draft(self, caller: Caller, kind: Kind, fields: dict[str, Any]) -> Iterator[Draft]:
+        database = self._backend.database
+        columns: dict[str, Any] = {}
+        find = functools.partial(caller.find, database)
+        with self._drafts.draft(kind, fields, find) as draft:
+            yield draft._replace(columns=draft.columns | columns)
+
+    def _once(
+        self,
+        caller: Caller,
+        key: str | None,
+        label: bool | str,
+        fields: dict[str, Any],
+        drafting: AbstractContextManager[Draft],
+        submitter: Caller | None = None,
+    ) -> Admitted:
+        """With an idempotency key that this caller has used before, the job that it made."""
         columns = {}
         if key is not None:
-            columns = {"idempotency_key": key, "body_digest": _digest(kind, fields)}
+            if caller.owner:
+                key = f"{caller.owner}\n{key}"  # no header holds a line break
+            columns = {"idempotency_key": key, "body_digest": _digest(label, fields)}
             earlier = self._backend.jobs.by_key(key)
             if earlier:
                 return _replayed(earlier, columns["body_digest"])
         try:
-            with self._drafts.draft(kind, fields, self._job) as draft:
-                return self._commit(draft.request, draft.files, columns | draft.columns)
-        except IntegrityError:  # the same key, at the same moment
-            return _replayed(self._backend.jobs.by_key(str(key)), columns["body_digest"])
+            with drafting as draft:
+                return self._commit((submitter or caller).key, draft.request, draft.files, columns | draft.columns)
+        except (IntegrityError, HTTPException) as error:
+            # The same key, at the same moment. Its job may be the one that has filled the queue.
+            earlier = self._backend.jobs.by_key(key) if key else None
+            if earlier is None and isinstance(error, HTTPException):
+                raise
+            return _replayed(earlier, columns["body_digest"])
 
-    def stream(self, fields: dict[str, Any], link: dict[str, str], caller: Caller | None = None) -> Admitted:
-        with self._drafts.draft("stream", fields, self._job) as draft:
-            return self._commit(draft.request, draft.files, {"stream": link})
-
-    def _job(self, job_id: str) -> Job:
-        job = self._backend.jobs.get(job_id)
-        if job is None:
-            raise HTTPException(404, f"there is no video {job_id[:80]!r}")
-        return job
-
-    def _commit(self, request: ResolvedRequest, files: Files, columns: dict[str, Any]) -> Admitted:
+    def _commit(self, key: Key | None, request: ResolvedRequest, files: Files, columns: dict[str, Any]) -> Admitted:
         backend = self._backend
         job_id = new_id()
         self._check_limits(request, columns)
-        if backend.jobs.depth(request.model) >= self._settings.max_queue:
-            full = f"the queue is full, at {self._settings.max_queue} jobs; try again when some have finished"
-            raise HTTPException(429, full, {"retry-after": "1"})
+        self._check_room(key, request.model)
         if files:
             backend.jobs.reserve(job_id)
         try:
             for name, content in files.items():
                 backend.storage.put(f"{job_id}/{name}", content)
-            job = backend.jobs.add(job_id, request, reserved=bool(files), **columns)
-        except (OSError, IntegrityError):  # after any other error, the job may have been committed
-            with suppress(OSError):  # the reaper tries again
-                backend.storage.remove(job_id)
+            job = backend.jobs.add(job_id, request, reserved=bool(files), key=key, **columns)
+        except (OSError, IntegrityError, TooManyQueued) as error:  # after any other, the job may have been committed
+            if files:
+                with suppress(OSError):  # the reaper tries again
+                    backend.storage.remove(job_id)
+            if key and isinstance(error, TooManyQueued):
+                raise _too_many_queued(key) from None
             raise
         backend.bell.ring(request.model)
         log.info("%s queued for %s", job.id, job.model)
-        return Admitted(job, backend.jobs.position(job))
+        position = None
+        with suppress(SQLAlchemyError):  # a job that is committed is never answered with an error
+            position = backend.jobs.position(job)
+        return Admitted(job, position)
+
+    def _check_room(self, key: Key | None, model: str) -> None:
+        """Before any upload is stored. `Jobs.add` has the last word on a key's queue."""
+        jobs = self._backend.jobs
+        if jobs.depth(model) >= self._settings.max_queue:
+            full = f"the queue is full, at {self._settings.max_queue} jobs; try again when some have finished"
+            raise HTTPException(429, full, {"retry-after": "1"})
+        if key is None:
+            return
+        if key.max_queued is not None and Listing(self._backend.database, key.id).count(["queued"]) >= key.max_queued:
+            raise _too_many_queued(key)
+        if key.max_daily_gpu_seconds is not None:
+            today = jobs.usage.today(key.id)
+            if today.gpu_seconds >= key.max_daily_gpu_seconds:
+                spent = f"this key has used its {key.max_daily_gpu_seconds:.10g} GPU seconds for today, by UTC"
+                headers = {"retry-after": str(math.ceil(today.seconds_left)), "x-should-retry": "false"}
+                raise CodedError(429, "quota_exceeded", spent, headers)
 
     def _check_limits(self, request: ResolvedRequest, columns: dict[str, Any]) -> None:
         settings = self._settings
@@ -108,8 +162,12 @@ class Admission:
                 raise RequestError(f"this server takes at most {limit:.10g} {unit}, not {amount:.10g}", field)
 
 
-def _digest(kind: Kind, fields: dict[str, Any]) -> str:
-    label = _STORED_LABELS.get(kind, kind)
+def _too_many_queued(key: Key) -> HTTPException:
+    full = f"this key may have {key.max_queued} jobs waiting; try again when some have started"
+    return HTTPException(429, full, {"retry-after": "1"})
+
+
+def _digest(label: bool | str, fields: dict[str, Any]) -> str:
     digest = hashlib.sha256()
     for piece in _json_pieces(label, fields):
         digest.update(piece.encode())

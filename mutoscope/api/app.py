@@ -5,13 +5,15 @@ from typing import Any
 
 from fastapi import FastAPI
 from fastapi.middleware.cors import CORSMiddleware
-from fastapi.staticfiles import StaticFiles
 
 from mutoscope.api import pages
+from mutoscope.api.account import account_routes
 from mutoscope.api.admission import Admission
+from mutoscope.api.body_limit import BodyLimit
 from mutoscope.api.catalogue import Catalogue
 from mutoscope.api.errors import ErrorBody, handle_errors
-from mutoscope.api.guards import BodyLimit, Gate
+from mutoscope.api.guards import Gate
+from mutoscope.api.keys import Keyring
 from mutoscope.api.realtime import realtime_routes
 from mutoscope.api.status import status_routes
 from mutoscope.api.videos import video_routes
@@ -25,6 +27,11 @@ _VIDEO = {
         {"type": "object", "properties": {"id": {"type": "string"}}, "required": ["id"]},
         {"type": "string", "format": "binary"},
     ],
+}
+_WEBHOOK = {"type": ["string", "null"], "description": "A URL to tell when the job ends."}
+_EARLIER = {
+    "from": {"type": ["string", "null"], "description": "A job to repeat. The other fields are changes to it."},
+    "reuse": {"type": ["string", "null"], "description": "A storyboard whose unchanged shots are not rendered again."},
 }
 
 
@@ -40,13 +47,15 @@ def create_app(backend: Backend, default: ModelSpec | None, own_url: str) -> Fas
     settings = backend.settings
     catalogue = Catalogue(backend.workers, default)
     admission = Admission(backend, catalogue)
-    app.include_router(video_routes(backend, admission))
+    keyring = Keyring(backend)
+    app.include_router(video_routes(backend, admission, keyring))
+    app.include_router(account_routes(backend, keyring.signer))
     app.include_router(status_routes(backend, catalogue))
     app.include_router(realtime_routes(backend, admission, catalogue, own_url))
-    app.include_router(pages.page_routes(settings.keys))
-    app.mount("/page", StaticFiles(directory=pages.FOLDER))
-    app.add_middleware(BodyLimit, limit=settings.max_body_bytes)
-    app.add_middleware(Gate, settings=settings)
+    app.include_router(pages.page_routes(keyring, settings))
+    app.mount("/page", pages.PageFiles(directory=pages.FOLDER))
+    app.add_middleware(BodyLimit, settings=settings)
+    app.add_middleware(Gate, settings=settings, keyring=keyring)
     if settings.origins:
         app.add_middleware(CORSMiddleware, allow_origins=settings.origins, allow_methods=["*"], allow_headers=["*"])
     handle_errors(app)
@@ -58,9 +67,12 @@ def _body_schemas() -> dict[str, Any]:
     """The routes read their bodies themselves, so FastAPI does not know these."""
     schema = VideoRequest.model_json_schema(ref_template="#/components/schemas/{model}")
     parts = schema.pop("$defs")
-    extension = {
-        "title": "ExtensionRequest",
-        "properties": schema["properties"] | {"video": _VIDEO},
-        "required": ["prompt", "video"],
+    fields = schema["properties"] | {"webhook": _WEBHOOK}
+    with_video = {"properties": fields | {"video": _VIDEO}, "required": ["prompt", "video"]}
+    bodies = {
+        "VideoRequest": {"properties": fields | _EARLIER},
+        "ExtensionRequest": with_video,
+        "EditRequest": with_video,
+        "RemixRequest": {"properties": fields},
     }
-    return parts | {"VideoRequest": schema, "ExtensionRequest": schema | extension}
+    return parts | {title: schema | body | {"title": title} for title, body in bodies.items()}

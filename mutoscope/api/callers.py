@@ -30,7 +30,9 @@ class Caller:
         return self.key is None or self.key.admin
 
     def jobs(self, database: Database) -> Listing:
-        return Listing(database, None if self.admin else self.owner)
+        if self.admin:
+            return Listing(database)
+        return Listing(database, self.owner)
 
     def find(self, database: Database, video_id: str, deleted_too: bool = False) -> Job:
         """Another key's job is answered exactly as one that does not exist."""

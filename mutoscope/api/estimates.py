@@ -1,8 +1,9 @@
 """How long a job has left: each job ahead of it is priced by its own size, at the pace of recent ones."""
 
-import heapq
+import math
 import statistics
 import time
+from collections import Counter
 from typing import NamedTuple
 
 from mutoscope.request import rough_work
@@ -18,7 +19,15 @@ class _Forecast(NamedTuple):
     starts: dict[str, float]  # seconds until each job within the horizon starts
     next_start: float  # of the first job beyond it
     seconds_between_starts: float
+    held: set[str]  # owners whose caps let no job start
     made_at: float
+
+
+class _Busy(NamedTuple):
+    """A worker."""
+
+    until: float
+    owner: str | None
 
 
 class Estimates:
@@ -34,7 +43,7 @@ class Estimates:
         if measured is not None:
             return measured
         forecast = self._forecast_for(job, position)
-        if forecast is None:
+        if forecast is None or (job.status == "queued" and job.owner in forecast.held):
             return None
         own = forecast.seconds_per_work * rough_work(job.request)
         if position is None:
@@ -48,7 +57,7 @@ class Estimates:
         forecast = self._forecasts.get(job.model)
         if forecast and time.monotonic() - forecast.made_at < _KEPT_SECONDS:
             is_within_horizon = position is not None and position <= _HORIZON
-            if job.id in forecast.starts or not is_within_horizon:
+            if job.id in forecast.starts or job.owner in forecast.held or not is_within_horizon:
                 return forecast
         forecast = self._forecast(job.model)
         self._forecasts[job.model] = forecast
@@ -63,17 +72,39 @@ class Estimates:
             return None
         pace = sum(job.run_seconds for job in recent) / sum(rough_work(job.request) for job in recent)
 
-        free_at = [_left(job, pace) for job in jobs.running(model)]
-        free_at += [0.0] * (len(able) - len(free_at))
-        heapq.heapify(free_at)
-        starts = {}
-        lengths = []
-        for job in jobs.turns.next_up(model, jobs.turns.lanes(model, with_depths=True), _HORIZON):
-            starts[job.id] = free_at[0]
-            lengths.append(_left(job, pace))
-            heapq.heapreplace(free_at, free_at[0] + lengths[-1])
-        between_starts = statistics.fmean(lengths or [0.0]) / len(free_at)
-        return _Forecast(pace, starts, free_at[0], between_starts, time.monotonic())
+        lanes = jobs.turns.lanes(model, with_depths=True)
+        held = {lane.owner for lane in lanes if lane.held or lane.max_running == 0}
+        caps = {lane.owner: lane.max_running for lane in lanes if lane.max_running}
+        waiting = jobs.turns.next_up(model, [lane for lane in lanes if lane.owner not in held], _HORIZON)
+        lengths = [_left(job, pace) for job in waiting]
+
+        busy = [_Busy(_left(job, pace), job.owner) for job in jobs.running(model)]
+        busy += [_Busy(0.0, None)] * (len(able) - len(busy))
+        starts = _simulate(busy, waiting, caps, pace)
+        usable = sum(caps.get(owner, len(busy)) for owner in {job.owner for job in waiting})
+        at_once = max(1, min(len(busy), usable))
+        next_start = sorted(worker.until for worker in busy)[-at_once]
+        between_starts = statistics.fmean(lengths or [0.0]) / at_once
+        return _Forecast(pace, starts, next_start, between_starts, held, time.monotonic())
+
+
+def _simulate(busy: list[_Busy], waiting: list[Job], caps: dict[str, int], pace: float) -> dict[str, float]:
+    """When each job starts. It leaves `busy` as the workers are once all have."""
+    waiting = list(waiting)
+    starts = {}
+    now = 0.0
+    while waiting:
+        first_free = min(range(len(busy)), key=lambda number: busy[number].until)
+        now = max(now, busy[first_free].until)
+        running = Counter(worker.owner for worker in busy if worker.until > now)
+        job = next((job for job in waiting if running[job.owner] < caps.get(job.owner, math.inf)), None)
+        if job is None:  # every key that waits is at its cap
+            now = min(worker.until for worker in busy if worker.until > now)
+            continue
+        waiting.remove(job)
+        starts[job.id] = now
+        busy[first_free] = _Busy(now + _left(job, pace), job.owner)
+    return starts
 
 
 def _left(job: Job, seconds_per_work: float) -> float:

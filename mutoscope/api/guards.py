@@ -1,82 +1,95 @@
-"""Checks that run before any route."""
+"""The check that runs before any route."""
 
+import asyncio
 import ipaddress
+import logging
 import re
 from contextlib import suppress
 
-from starlette.datastructures import Headers
-from starlette.exceptions import HTTPException
+from sqlalchemy.exc import SQLAlchemyError
 from starlette.requests import HTTPConnection
 from starlette.responses import Response
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from mutoscope.api.callers import SCOPE_KEY, Caller
-from mutoscope.api.errors import error_response
-from mutoscope.api.keys import has_key
+from mutoscope.api.errors import KEY_NEEDED, UNAVAILABLE, refusal
+from mutoscope.api.keys import Keyring
 from mutoscope.api.pages import sign_in_page
+from mutoscope.api.signatures import grant_in
+from mutoscope.models.hub import first_line
 from mutoscope.scheduler import link
 from mutoscope.settings import Settings
 
-
-class BodyLimit:
-    """Refuses an oversized body by its declared length, or as soon as it has grown too long."""
-
-    def __init__(self, app: ASGIApp, limit: int) -> None:
-        self._app = app
-        self._limit = limit
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http":
-            return await self._app(scope, receive, send)
-        refusal = f"the body is over this server's limit of {self._limit} bytes"
-        if int(Headers(scope=scope).get("content-length", 0)) > self._limit:
-            return await error_response(413, refusal)(scope, receive, send)
-        seen = 0
-
-        async def counted() -> Message:
-            nonlocal seen
-            message = await receive()
-            seen += len(message.get("body", b""))
-            if seen > self._limit:
-                raise HTTPException(413, refusal)
-            return message
-
-        await self._app(scope, counted, send)
+log = logging.getLogger(__name__)
+_FOR_ANYONE = ("/login", "/logout", "/page/style.css")
+_ADVICE = "the operator can allow it in MUTOSCOPE_ALLOWED_ORIGINS"
 
 
 class Gate:
-    """Keeps out other sites' pages, and callers without a key."""
+    """Keeps out other sites' pages, and callers without a key. It tells the routes who is calling."""
 
-    def __init__(self, app: ASGIApp, settings: Settings) -> None:
+    def __init__(self, app: ASGIApp, settings: Settings, keyring: Keyring) -> None:
         self._app = app
-        self._keys = settings.keys
+        self._keyring = keyring
         self._origins = settings.origins
-        self._local_only = not (self._keys or settings.allow_unauthenticated)
+        self._any_host = settings.allow_unauthenticated
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        scope[SCOPE_KEY] = Caller()
-        refusal = None if _is_exempt(scope) else self._refusal(HTTPConnection(scope))
-        answer = refusal or self._app
-        await answer(scope, receive, send)
+        if _is_exempt(scope):
+            return await self._app(scope, receive, send)
+        call = HTTPConnection(scope)
+        try:
+            verdict = await self._judge(call)
+        except SQLAlchemyError as error:
+            log.error("The keys cannot be read, so a request is refused: %s", first_line(error))
+            verdict = refusal(call, 503, UNAVAILABLE)
+        if isinstance(verdict, Response):
+            return await verdict(scope, receive, send)
+        if verdict:
+            scope[SCOPE_KEY] = verdict
+        if verdict is None or scope["type"] == "http":
+            return await self._app(scope, receive, send)
+        watch = asyncio.create_task(self._close_if_revoked(verdict, send))
+        try:
+            await self._app(scope, receive, send)
+        finally:
+            watch.cancel()
 
-    def _refusal(self, call: HTTPConnection) -> Response | None:
+    async def _judge(self, call: HTTPConnection) -> Caller | Response | None:
+        """The caller, or a refusal. None lets a stranger through, to sign in."""
         host = call.headers.get("host", "").lower()
-        origin = call.headers.get("origin")
         path = call.scope["path"]
-        advice = "the operator can allow it in MUTOSCOPE_ALLOWED_ORIGINS"
+        locked = await self._keyring.locked()
         # Otherwise any site could point its own name at this machine, and so become the same origin.
-        if self._local_only and not (_is_local(host) or host in map(_authority, self._origins)):
+        if not (locked or self._any_host or _is_local(host) or host in map(_authority, self._origins)):
             problem = f"a server without an API key does not answer to the name {host[:80]!r}"
-            return error_response(403, f"{problem}; {advice}")
+            return refusal(call, 403, f"{problem}; {_ADVICE}")
+
+        # Any site may use a link or a token, since no browser sends one unasked.
+        grant = grant_in(call)
+        caller = await self._keyring.signed(*grant) if grant else None
+        if caller:
+            return caller
+        origin = call.headers.get("origin")
         foreign = origin is not None and _authority(origin) != host and origin.lower() not in self._origins
         if foreign and call.scope.get("method") not in ("GET", "HEAD"):
-            return error_response(403, f"a page from {str(origin)[:80]!r} may not call this server; {advice}")
-        if not self._keys or path in ("/login", "/page/style.css") or has_key(call, self._keys):
-            return None
+            return refusal(call, 403, f"a page from {str(origin)[:80]!r} may not call this server; {_ADVICE}")
+
+        if not locked:
+            return Caller()
+        caller = await self._keyring.holder(call)
+        if caller or path in _FOR_ANYONE:
+            return caller
         if path == "/":
             return sign_in_page()
-        needed = "a valid API key is needed, as `Authorization: Bearer KEY`"
-        return error_response(401, needed, headers={"www-authenticate": "Bearer"})
+        message = "this link or token has expired, or is not valid" if grant else KEY_NEEDED
+        return refusal(call, 401, message, headers={"www-authenticate": "Bearer"})
+
+    async def _close_if_revoked(self, caller: Caller, send: Send) -> None:
+        """The route then sees a viewer that has left."""
+        await self._keyring.wait_for_revocation(caller)
+        with suppress(OSError, RuntimeError):  # it has closed already
+            await send({"type": "websocket.close", "code": 1008, "reason": "the API key is no longer valid"})
 
 
 def _is_exempt(scope: Scope) -> bool:

@@ -1,16 +1,33 @@
-"""The web page, and signing in to it."""
+"""The web page, and signing in to it. Redirects are relative, so that a proxy may serve it under a path."""
 
+import json
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 from urllib.parse import parse_qs
 
 from fastapi import APIRouter, Request, Response
-from fastapi.responses import HTMLResponse, RedirectResponse
+from fastapi.responses import HTMLResponse, JSONResponse, RedirectResponse
+from fastapi.staticfiles import StaticFiles
 
-from mutoscope.api.keys import COOKIE, cookie_for, matches
+from mutoscope.api.errors import error_response
+from mutoscope.api.keys import Keyring
+from mutoscope.scheduler.keys import cookie_for
+from mutoscope.settings import Settings
 
 FOLDER = Path(__file__).with_name("page")
 _POLICY = "default-src 'self'; img-src 'self' blob: data:; media-src 'self' blob:; frame-ancestors 'none'"
 _HEADERS = {"content-security-policy": _POLICY, "cache-control": "no-cache"}
+_SIGNED_IN_SECONDS = 30 * 86400
+
+
+class PageFiles(StaticFiles):
+    """A browser asks each time, or after an upgrade it would mix old and new modules."""
+
+    def file_response(self, *args: Any, **options: Any) -> Response:
+        response = super().file_response(*args, **options)
+        response.headers["cache-control"] = "no-cache"
+        return response
 
 
 def sign_in_page(wrong: bool = False) -> Response:
@@ -20,26 +37,60 @@ def sign_in_page(wrong: bool = False) -> Response:
     return HTMLResponse(text, 401, _HEADERS)
 
 
-def page_routes(keys: list[str]) -> APIRouter:
+def page_routes(keyring: Keyring, settings: Settings) -> APIRouter:
     router = APIRouter(include_in_schema=False)
+
+    def answer(request: Request, cookie: str, seconds: int) -> Response:
+        response: Response = RedirectResponse("./", 303)
+        if _wants_json(request):
+            response = JSONResponse({"signed_in": bool(cookie)})
+        secure = request.url.scheme == "https" or (settings.public_url or "").startswith("https:")
+        name = keyring.cookie_name(request)
+        response.set_cookie(name, cookie, seconds, secure=secure, httponly=True, samesite="strict")
+        return response
 
     @router.get("/")
     def index() -> Response:
         return HTMLResponse((FOLDER / "index.html").read_bytes(), headers=_HEADERS)
 
+    @router.get("/login")
+    @router.get("/logout")
+    async def home() -> Response:
+        """Where a reload or a bookmark leads."""
+        return RedirectResponse("./", 303)
+
     @router.post("/login")
     async def sign_in(request: Request) -> Response:
-        body = b""
-        async for piece in request.stream():  # anyone may call this, so it reads very little
-            body += piece
-            if len(body) > 4096:
-                break
-        key = parse_qs(body.decode(errors="replace")).get("key", [""])[0].strip()
-        if keys and not matches(key, keys):
-            return sign_in_page(wrong=True)
-        response = RedirectResponse("./", 303)
-        secure = request.url.scheme == "https"
-        response.set_cookie(COOKIE, cookie_for(key), 30 * 86400, secure=secure, httponly=True, samesite="strict")
-        return response
+        if not await keyring.locked():
+            return answer(request, "", 0)
+        cookie = cookie_for(await _posted_key(request))
+        if await keyring.with_cookie(cookie):
+            return answer(request, cookie, _SIGNED_IN_SECONDS)
+        if _wants_json(request):
+            return error_response(401, "that key is not valid", "key")
+        return sign_in_page(wrong=True)
+
+    @router.post("/logout")
+    async def sign_out(request: Request) -> Response:
+        return answer(request, "", 0)
 
     return router
+
+
+def _wants_json(request: Request) -> bool:
+    accept = request.headers.get("accept", "")
+    if "text/html" in accept:
+        return False
+    return "application/json" in accept or "application/json" in request.headers.get("content-type", "")
+
+
+async def _posted_key(request: Request) -> str:
+    """From a form, or from JSON."""
+    body = b""
+    async for piece in request.stream():  # anyone may call this, so it reads very little
+        body += piece
+        if len(body) > 4096:
+            return ""
+    with suppress(ValueError, LookupError, TypeError, RecursionError):
+        return str(json.loads(body)["key"]).strip()
+    return parse_qs(body.decode(errors="replace")).get("key", [""])[0].strip()

@@ -6,6 +6,7 @@ from typing import Any, cast
 from sqlalchemy.exc import SQLAlchemyError
 
 from mutoscope.api.estimates import Estimates
+from mutoscope.media.formats import format_of
 from mutoscope.objects import JobError, VideoObject
 from mutoscope.scheduler.backend import Backend
 from mutoscope.scheduler.records import Job
@@ -40,6 +41,16 @@ class Presenter:
             queue_position=position,
             eta_seconds=None if eta is None else round(eta, 1),
             report=job.report,
+            output_format=format_of(job.request).name,
+            live=job.stream is not None,
+            metadata=job.request.get("metadata"),
+            user=job.request.get("user"),
+            request=job.request,
+            attempts=job.attempts,
+            worker=job.worker_id,
+            key_id=job.owner or None,
+            remixed_from_video_id=job.remixed_from,
+            retried_from_video_id=job.retried_from,
         )
 
     def _expiry(self, job: Job) -> int | None:

@@ -2,20 +2,28 @@
 
 import functools
 import logging
+from contextlib import nullcontext
 from typing import Annotated, Any, Literal
 
 from anyio import CapacityLimiter, Semaphore, to_thread
 from fastapi import APIRouter, Header, HTTPException, Query, Request, Response
 from fastapi.concurrency import run_in_threadpool
+from fastapi.responses import StreamingResponse
 from sqlalchemy.exc import OperationalError
 
+from mutoscope.api import events
 from mutoscope.api.admission import Admission
-from mutoscope.api.bodies import Body, read_fields, spooled
+from mutoscope.api.bodies import read_fields, spooled
+from mutoscope.api.callers import AnyCaller, caller_of
 from mutoscope.api.content import MEDIA_TYPES, Variant, content
 from mutoscope.api.drafts import Kind
+from mutoscope.api.errors import KEY_NEEDED
+from mutoscope.api.keys import Keyring
 from mutoscope.api.presenter import Presenter
+from mutoscope.api.signatures import signed_link
+from mutoscope.errors import RequestError
 from mutoscope.models.hub import first_line
-from mutoscope.objects import VideoDeleted, VideoList, VideoObject
+from mutoscope.objects import Status, VideoDeleted, VideoList, VideoObject
 from mutoscope.request import FILES
 from mutoscope.scheduler.backend import Backend
 from mutoscope.scheduler.records import Job
@@ -31,31 +39,35 @@ def _body(schema: str) -> dict[str, Any]:
     return {"requestBody": {"required": True, "content": kinds}}
 
 
-def video_routes(backend: Backend, admission: Admission) -> APIRouter:
+def video_routes(backend: Backend, admission: Admission, keyring: Keyring) -> APIRouter:
     router = APIRouter(prefix="/v1/videos")
-    present = Presenter(backend)
+    database = backend.database
+    presenter = Presenter(backend)
     # Work that waits on the storage has threads of its own, so that a silent store stops no poll or plain submit.
     storage_threads = CapacityLimiter(32)
     upload_threads = CapacityLimiter(4)  # few, since each decodes a picture or a video
+    event_threads = CapacityLimiter(2)  # many listeners then get their events later, and slow nobody else
     large_bodies = Semaphore(2)  # in memory at once
 
-    def find(video_id: str, deleted_too: bool = False) -> Job:
-        job = backend.jobs.get(video_id, deleted_too)
-        if job is None:
-            raise HTTPException(404, f"there is no video {video_id[:80]!r}")
-        return job
+    def present(request: Request, job: Job, position: int | None = None) -> VideoObject:
+        video = presenter(job, position)
+        if job.has_video:
+            video.url = signed_link(keyring.signer, backend.settings, request, caller_of(request), job.id)
+        return video
 
-    async def admit(request: Request, key: str | None, kind: Kind) -> VideoObject:
-        async with spooled(request) as body:
-            if not body.is_large:
-                return await submit(body, key, kind)
-            async with large_bodies:
-                return await submit(body, key, kind)
-
-    async def submit(body: Body, key: str | None, kind: Kind) -> VideoObject:
-        fields = await read_fields(body)
-        threads = upload_threads if fields.keys() & _MAY_HOLD_FILES else None
-        return await to_thread.run_sync(lambda: present(*admission.submit(fields, key, kind)), limiter=threads)
+    async def admit(request: Request, key: str | None, kind: Kind, **fixed: Any) -> VideoObject:
+        """`fixed` are fields that the path gives."""
+        caller = caller_of(request)
+        async with spooled(request) as body, large_bodies if body.is_large else nullcontext():
+            fields = await read_fields(body)
+            for name in fields.keys() & fixed.keys():
+                raise RequestError("is given by the path already", name)
+            fields |= fixed
+            if not await keyring.is_valid(caller):  # a body can take any time to arrive
+                raise HTTPException(401, KEY_NEEDED)
+            threads = upload_threads if fields.keys() & _MAY_HOLD_FILES else None
+            submit = functools.partial(admission.submit, caller, kind, fields, key)
+            return await to_thread.run_sync(lambda: present(request, *submit()), limiter=threads)
 
     @router.post("", openapi_extra=_body("VideoRequest"))
     async def create(request: Request, idempotency_key: IdempotencyKey = None) -> VideoObject:
@@ -65,35 +77,72 @@ def video_routes(backend: Backend, admission: Admission) -> APIRouter:
     async def extend(request: Request, idempotency_key: IdempotencyKey = None) -> VideoObject:
         return await admit(request, idempotency_key, "extension")
 
+    @router.post("/edits", openapi_extra=_body("EditRequest"))
+    async def edit(request: Request, idempotency_key: IdempotencyKey = None) -> VideoObject:
+        return await admit(request, idempotency_key, "edit")
+
+    @router.post("/{video_id}/remix", openapi_extra=_body("RemixRequest"))
+    async def remix(video_id: str, request: Request, idempotency_key: IdempotencyKey = None) -> VideoObject:
+        return await admit(request, idempotency_key, "edit", video={"id": video_id})
+
+    @router.post("/{video_id}/retry")
+    async def retry(
+        video_id: str, request: Request, caller: AnyCaller, idempotency_key: IdempotencyKey = None
+    ) -> VideoObject:
+        """A new job, with the settings and files of one that failed or was cancelled."""
+        job = await run_in_threadpool(caller.find, database, video_id)
+        submit = functools.partial(admission.retry, caller, job, idempotency_key)
+        return await to_thread.run_sync(lambda: present(request, *submit()), limiter=storage_threads)
+
     @router.get("")
     def list_videos(
+        request: Request,
+        caller: AnyCaller,
         after: str | None = None,
         limit: Annotated[int, Query(ge=1, le=100)] = 20,
         order: Literal["asc", "desc"] = "desc",
-        status: Literal["queued", "in_progress", "completed", "failed", "cancelled"] | None = None,
+        status: Annotated[list[Status] | None, Query()] = None,
+        key_id: Annotated[str | None, Query(pattern="^key_[0-9a-f]{16}$")] = None,
     ) -> VideoList:
+        listing = caller.jobs(database)
+        if key_id:
+            listing = listing.of(key_id)
         # A client that deletes as it pages names a deleted video.
-        cursor = find(after, deleted_too=True) if after else None
-        jobs = backend.jobs.page(cursor, limit + 1, order == "asc", status)
-        data = [present(job) for job in jobs[:limit]]
+        cursor = caller.find(database, after, deleted_too=True) if after else None
+        jobs = listing.page(cursor, limit + 1, order == "asc", status or ())
+        total = listing.count(status or ())
+        data = [present(request, job) for job in jobs[:limit]]
         if not data:
-            return VideoList(data=[], first_id=None, last_id=None, has_more=False)
-        return VideoList(data=data, first_id=data[0].id, last_id=data[-1].id, has_more=len(jobs) > limit)
+            return VideoList(data=[], first_id=None, last_id=None, has_more=False, total=total)
+        return VideoList(data=data, first_id=data[0].id, last_id=data[-1].id, has_more=len(jobs) > limit, total=total)
 
     @router.get("/{video_id}")
-    def retrieve(video_id: str, response: Response) -> VideoObject:
+    def retrieve(video_id: str, request: Request, caller: AnyCaller, response: Response) -> VideoObject:
         response.headers["openai-poll-after-ms"] = "500"
-        return present(find(video_id))
+        return present(request, caller.find(database, video_id))
+
+    @router.get("/{video_id}/events", response_class=Response, responses={200: {"content": {events.MEDIA_TYPE: {}}}})
+    async def follow(video_id: str, request: Request, caller: AnyCaller) -> Response:
+        """The video object, now and at each change, until the job ends."""
+
+        def read() -> VideoObject | None:
+            job = caller.jobs(database).get(video_id)
+            return present(request, job) if job else None
+
+        first = await run_in_threadpool(lambda: present(request, caller.find(database, video_id)))
+        latest = functools.partial(to_thread.run_sync, read, limiter=event_threads)
+        allowed = functools.partial(keyring.is_valid, caller)
+        return StreamingResponse(events.job_events(first, latest, allowed), 200, events.HEADERS, events.MEDIA_TYPE)
 
     @router.post("/{video_id}/cancel")
-    def cancel(video_id: str) -> VideoObject:
+    def cancel(video_id: str, request: Request, caller: AnyCaller) -> VideoObject:
         """A job that has ended stays as it is."""
-        backend.jobs.cancel(find(video_id).id)
-        return present(find(video_id))
+        backend.jobs.cancel(caller.find(database, video_id).id)
+        return present(request, caller.find(database, video_id))
 
     @router.delete("/{video_id}")
-    async def delete(video_id: str) -> VideoDeleted:
-        job = await run_in_threadpool(find, video_id)
+    async def delete(video_id: str, caller: AnyCaller) -> VideoDeleted:
+        job = await run_in_threadpool(caller.find, database, video_id)
         await to_thread.run_sync(_delete, backend, job, limiter=storage_threads)
         log.info("%s deleted", video_id)
         return VideoDeleted(id=video_id)
@@ -102,8 +151,8 @@ def video_routes(backend: Backend, admission: Admission) -> APIRouter:
 
     @router.head("/{video_id}/content", include_in_schema=False)
     @router.get("/{video_id}/content", response_class=Response, responses={200: file, 206: file})
-    async def download(video_id: str, request: Request, variant: Variant = "video") -> Response:
-        job = await run_in_threadpool(find, video_id)
+    async def download(video_id: str, request: Request, caller: AnyCaller, variant: Variant = "video") -> Response:
+        job = await run_in_threadpool(caller.find, database, video_id)
         range_header = request.headers.get("range")
         head = request.method == "HEAD"
         respond = functools.partial(content, backend.storage, job, variant, range_header, head, storage_threads)

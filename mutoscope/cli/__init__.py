@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from mutoscope.cli import batch, compare, doctor, extend, models, render, serve, stream
+from mutoscope.cli import batch, compare, doctor, extend, keys, models, render, serve, stream
 from mutoscope.errors import ModelError, RenderError, RequestError, ServerError
 from mutoscope.logs import start_logging
 
@@ -30,6 +30,7 @@ for command in (
     compare.compare,
 ):
     app.command()(command)
+app.add_typer(keys.app, name="keys")
 
 
 def _show_version(asked: bool) -> None:

@@ -15,6 +15,7 @@ from sqlalchemy.dialects.sqlite import Insert as SqliteInsert
 from sqlalchemy.ext.compiler import compiles
 
 from mutoscope.errors import RequestError
+from mutoscope.settings import Settings
 
 metadata = sa.MetaData()
 
@@ -218,6 +219,18 @@ class Database:
                 if "locked" not in str(error.orig) or time.monotonic() > deadline:
                     raise
             time.sleep(0.02)
+
+
+def open_database(settings: Settings) -> Database:
+    """Migrated. The data folder is made too."""
+    folder = settings.data_dir.absolute()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise RequestError(f"cannot use {folder} as the data folder: {error.strerror}") from None
+    database = Database(settings.database_url or settings.sqlite_path, settings.database_timeout_seconds)
+    database.migrate()
+    return database
 
 
 def _connect(url: str | Path, timeout: float) -> sa.Engine:

@@ -42,7 +42,7 @@ class Jobs:
         self.tallies = Tallies(database)
         self.turns = Turns(database)
         self.usage = Usage(database)
-        self._everyones = Listing(database, None)
+        self._everyones = Listing(database)
         self._db = database
         self._lease = lease
         self._max_attempts = max_attempts

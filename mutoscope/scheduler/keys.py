@@ -64,6 +64,10 @@ class Keys:
             raise RequestError(f"there is no key named {name[:80]!r}; see `mutoscope keys list`")
         return found[-1]
 
+    def get(self, key_id: str) -> Key | None:
+        row = self._db.row(keys.select().where(keys.c.id == key_id))
+        return Key(**row._asdict()) if row else None
+
     def all(self) -> list[Key]:
         """Revoked ones too. The oldest come first."""
         return [Key(**row._asdict()) for row in self._db.rows(keys.select().order_by(keys.c.created_at, _VALID))]

@@ -11,10 +11,14 @@ from mutoscope.scheduler.records import Job
 
 
 class Listing:
-    def __init__(self, database: Database, owner: str | None) -> None:
-        """With no owner, everyone's."""
+    def __init__(self, database: Database, *owners: str) -> None:
+        """Each of `owners` narrows it. With none, it holds everyone's jobs."""
         self._db = database
-        self._whose = sa.true() if owner is None else jobs.c.owner == owner
+        self._owners = owners
+        self._whose = sa.and_(sa.true(), *(jobs.c.owner == owner for owner in owners))
+
+    def of(self, owner: str) -> "Listing":
+        return Listing(self._db, *self._owners, owner)
 
     def get(self, job_id: str, deleted_too: bool = False) -> Job | None:
         if not re.fullmatch("video_[0-9a-f]{24}", job_id):
@@ -35,6 +39,11 @@ class Listing:
 
     def count(self, statuses: Collection[str] = ()) -> int:
         return self._db.row(sa.select(sa.func.count()).where(_shown(statuses), self._whose))[0]
+
+    def holding(self, digest: str) -> list[Job]:
+        """The newest few whose request has this `sha256:...` in it. A prompt could have it too."""
+        mentions = sa.cast(jobs.c.request, sa.Text).contains(f'"{digest}"', autoescape=True)
+        return self._all(jobs.select().where(_shown(()), mentions).order_by(jobs.c.seq.desc()).limit(20))
 
     def _all(self, query: sa.Select[Any]) -> list[Job]:
         return [Job(**row._asdict()) for row in self._db.rows(query.where(self._whose))]
