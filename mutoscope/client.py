@@ -1,12 +1,12 @@
 """A small client for a running server."""
 
-import base64
+import json
 import os
 import re
 import time
 import uuid
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, closing, suppress
 from pathlib import Path
 from typing import Any, Literal, Self, TypeVar
 from urllib.parse import quote
@@ -15,13 +15,14 @@ import httpx
 
 from mutoscope.errors import RenderError, RequestError, ServerError
 from mutoscope.media.files import atomic, prepare_output
-from mutoscope.media.images import image_bytes
-from mutoscope.objects import VideoList, VideoObject
-from mutoscope.request import VideoRequest, parse_request
+from mutoscope.objects import Status, UsageReport, VideoList, VideoObject
+from mutoscope.request import VideoRequest
 from mutoscope.stream_client import Stream, open_stream
+from mutoscope.wire import data_url, wire_changes, wire_fields
 
 Result = TypeVar("Result")
 Id = str | VideoObject
+Source = Id | os.PathLike[str] | bytes
 
 
 class Client:
@@ -41,31 +42,53 @@ class Client:
         *,
         idempotency_key: str | None = None,
         reuse: Id | None = None,
+        webhook: str | None = None,
         **fields: Any,
     ) -> VideoObject:
-        """From a request, a prompt, or a request's fields. Images are read here and sent.
+        """From a request, a prompt, or a request's fields. Images and videos are read here and sent.
 
         `reuse` is an earlier storyboard, whose unchanged shots are not rendered again.
         """
         body = wire_fields(request, fields)
         if reuse is not None:
             body["reuse"] = _id(reuse)
-        return self._submit("videos", body, idempotency_key)
+        return self._submit("videos", body, idempotency_key, webhook)
 
     def extend(
         self,
-        video: Id | os.PathLike[str] | bytes,
+        video: Source,
         request: VideoRequest | str | None = None,
         *,
         idempotency_key: str | None = None,
+        webhook: str | None = None,
         **fields: Any,
     ) -> VideoObject:
         """Continue a finished job, or a video file. `seconds` is what is added."""
-        if isinstance(video, VideoObject) or (isinstance(video, str) and not os.path.isfile(video)):
-            source: Any = {"id": _id(video)}
-        else:
-            source = _data_url(video if isinstance(video, bytes) else Path(video).read_bytes())
-        return self._submit("videos/extensions", wire_fields(request, fields) | {"video": source}, idempotency_key)
+        body = wire_fields(request, fields) | {"video": _source(video)}
+        return self._submit("videos/extensions", body, idempotency_key, webhook)
+
+    def edit(
+        self,
+        video: Source,
+        request: VideoRequest | str | None = None,
+        *,
+        idempotency_key: str | None = None,
+        webhook: str | None = None,
+        **fields: Any,
+    ) -> VideoObject:
+        """Restyle a finished job, or a video file. `strength` says how far."""
+        body = wire_fields(request, fields) | {"video": _source(video)}
+        return self._submit("videos/edits", body, idempotency_key, webhook)
+
+    def repeat(
+        self, video: Id, *, idempotency_key: str | None = None, webhook: str | None = None, **changes: Any
+    ) -> VideoObject:
+        """A new job with this one's settings and files, apart from `changes`. None unsets a field."""
+        return self._submit("videos", wire_changes(changes) | {"from": _id(video)}, idempotency_key, webhook)
+
+    def retry(self, video: Id, *, idempotency_key: str | None = None) -> VideoObject:
+        """A new job in place of one that failed or was cancelled."""
+        return self._submit(f"videos/{_id(video)}/retry", {}, idempotency_key, None)
 
     def stream(self, request: VideoRequest | str | None = None, **fields: Any) -> AbstractContextManager[Stream]:
         """Watch a video as it is made. Without a length it runs until it is stopped, or the `with` block ends."""
@@ -90,9 +113,46 @@ class Client:
             raise RenderError(video.error.message, video.error.code)
         raise RenderError("it was cancelled", "cancelled")
 
-    def list(self, order: Literal["asc", "desc"] = "desc") -> Iterator[VideoObject]:
-        """Every video, fetched a page at a time."""
-        query: dict[str, Any] = {"order": order, "limit": 100}
+    def events(self, video: Id) -> Iterator[VideoObject]:
+        """The job as it is, and at each change until it ends. A lost connection is made again."""
+        request = self._http.build_request("GET", f"videos/{_id(video)}/events")
+        while True:
+            response = self._retrying(lambda: _check(self._http.send(request, stream=True)))
+            with closing(response), suppress(httpx.TransportError):
+                for line in response.iter_lines():
+                    if not line.startswith("data: "):
+                        continue
+                    data = json.loads(line.removeprefix("data: "))
+                    if data.get("object") != "video":  # it is deleted, or the key revoked: the next call says which
+                        break
+                    yield VideoObject(**data)
+                    if data["completed_at"] is not None:
+                        return
+            time.sleep(0.1)
+
+    def usage(self, start_time: float | None = None, end_time: float | None = None) -> UsageReport:
+        """Jobs and GPU seconds between two Unix times: this key's, or every key's for an admin."""
+        times = {"start_time": start_time, "end_time": end_time}
+        query = {name: value for name, value in times.items() if value is not None}
+        return UsageReport(**self._call("GET", "usage", params=query))
+
+    def models(self) -> Sequence[dict[str, Any]]:
+        """What is served, with abilities and defaults. The first is the default."""
+        return self._call("GET", "models")["data"]
+
+    def loras(self) -> Sequence[str]:
+        """The names that `lora` may give."""
+        return [lora["id"] for lora in self._call("GET", "loras")["data"]]
+
+    def stream_token(self) -> str:
+        """Short-lived. With it, a browser opens the WebSocket as this key."""
+        return self._call("POST", "realtime/tokens")["token"]
+
+    def list(
+        self, order: Literal["asc", "desc"] = "desc", *, status: Status | Sequence[Status] = ()
+    ) -> Iterator[VideoObject]:
+        """Every video, or those with such a status, fetched a page at a time."""
+        query: dict[str, Any] = {"order": order, "limit": 100, "status": status}
         while True:
             page = VideoList(**self._call("GET", "videos", params=query))
             yield from page.data
@@ -134,7 +194,9 @@ class Client:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _submit(self, path: str, body: dict[str, Any], key: str | None) -> VideoObject:
+    def _submit(self, path: str, body: dict[str, Any], key: str | None, webhook: str | None) -> VideoObject:
+        if webhook is not None:
+            body = body | {"webhook": webhook}
         return VideoObject(**self._call("POST", path, json=body, headers={"idempotency-key": key or uuid.uuid4().hex}))
 
     def _call(self, method: str, path: str, **options: Any) -> dict[str, Any]:
@@ -154,7 +216,7 @@ class Client:
             except httpx.TransportError as error:
                 failure = ServerError(f"cannot reach {self._http.base_url}: {error}")
             except ServerError as error:
-                if error.status not in (408, 429, 502, 503, 504):
+                if error.status not in (408, 429, 502, 503, 504) or error.code == "quota_exceeded":
                     raise
                 failure = error
             waited = time.monotonic() - began
@@ -178,16 +240,10 @@ def authorisation(api_key: str | None) -> dict[str, str]:
     return {"authorization": f"Bearer {key}"} if key else {}
 
 
-def wire_fields(request: VideoRequest | str | None, fields: dict[str, Any]) -> dict[str, Any]:
-    """As JSON, with images as data URLs."""
-    given = request.model_dump(exclude_unset=True) if isinstance(request, VideoRequest) else {"prompt": request}
-    checked = parse_request(given | fields)
-    images = {field: _data_url(image_bytes(source, field)) for field, source in checked._images().items()}
-    return checked._with_images(images).model_dump(mode="json", exclude_unset=True)
-
-
-def _data_url(data: bytes) -> str:
-    return f"data:application/octet-stream;base64,{base64.b64encode(data).decode()}"
+def _source(video: Source) -> dict[str, str] | str:
+    if isinstance(video, VideoObject) or (isinstance(video, str) and not os.path.isfile(video)):
+        return {"id": _id(video)}
+    return data_url(video if isinstance(video, bytes) else Path(video).read_bytes())
 
 
 def _id(video: Id) -> str:

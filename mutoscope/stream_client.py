@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 from websockets.exceptions import ConnectionClosed, InvalidStatus, WebSocketException
+from websockets.frames import CloseCode
 from websockets.sync.client import ClientConnection, connect
 
 from mutoscope.errors import RenderError, RequestError, ServerError
@@ -64,6 +65,8 @@ class Stream:
                 if message["type"] == "error" and message["fatal"]:
                     raise _failure(message)
                 yield message
+        if self._socket.close_code == CloseCode.POLICY_VIOLATION:
+            raise ServerError(f"the server ended the stream: {self._socket.close_reason}", 401, "invalid_api_key")
         raise ServerError("the connection to the server was lost")
 
     def _send(self, message: Message) -> None:

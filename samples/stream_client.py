@@ -1,19 +1,27 @@
 """Watch a stream for six seconds, and change its prompt halfway. Start `mutoscope serve --model demo-causal` first.
 
-python samples/stream_client.py [ws://127.0.0.1:8000]
+[MUTOSCOPE_API_KEY=KEY] python samples/stream_client.py [ws://127.0.0.1:8000]
 """
 
 import json
+import os
 import sys
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
-from websockets.exceptions import ConnectionClosedOK
+from websockets.exceptions import ConnectionClosedOK, InvalidStatus
 from websockets.sync.client import connect
 
 server = sys.argv[1] if len(sys.argv) > 1 else "ws://127.0.0.1:8000"
 turn = {"event_id": "turn", "event": {"prompt": "a red ball moving up on a black background"}}
+key = os.environ.get("MUTOSCOPE_API_KEY", "").split(",")[0].strip()
+headers = {"Authorization": f"Bearer {key}"} if key else {}
 
-with connect(f"{server}/v1/realtime/video", max_size=None) as socket, open("stream.mp4", "wb") as file:
+with ExitStack() as stack:
+    try:
+        socket = stack.enter_context(connect(f"{server}/v1/realtime/video", additional_headers=headers, max_size=None))
+    except InvalidStatus as error:
+        sys.exit(f"{error}. If the server has keys, set MUTOSCOPE_API_KEY to one")
+    file = stack.enter_context(open("stream.mp4", "wb"))
 
     def send(kind: str, **fields: object) -> None:
         with suppress(ConnectionClosedOK):  # the stream may have ended, with chunks still to read

@@ -38,6 +38,7 @@ class Admitted(NamedTuple):
 class Admission:
     def __init__(self, backend: Backend, catalogue: Catalogue) -> None:
         self._backend = backend
+        self._catalogue = catalogue
         self._drafts = Drafts(backend, catalogue)
         self._settings = backend.settings
 
@@ -47,6 +48,7 @@ class Admission:
 
     def retry(self, caller: Caller, job: Job, key: str | None = None) -> Admitted:
         """An admin's retry of another key's job is that key's too, and so falls under its caps."""
+        self._catalogue.find(job.model)  # refuses one that is no longer served
         holder = caller.key
         if job.owner != caller.owner:
             holder = self._backend.keys.get(job.owner)
