@@ -11,7 +11,12 @@ from tests.support.server import QUICK, Server, eventually
 def api(tmp_path_factory):
     settings = {"max_queue": 2, "max_body_bytes": 20_000, "retention_seconds": 1, "lease_seconds": 1}
     with Server(
-        tmp_path_factory.mktemp("api"), command="api", allowed_origins="https://app.example", **settings
+        tmp_path_factory.mktemp("api"),
+        "--model",
+        "demo",
+        command="api",
+        allowed_origins="https://app.example",
+        **settings,
     ) as api:
         yield api
 

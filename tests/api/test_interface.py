@@ -157,7 +157,7 @@ def test_metrics_count_what_happens(server):
 
 
 def test_schemathesis_finds_no_server_error(tmp_path):
-    with Server(tmp_path, command="api") as api:
+    with Server(tmp_path, "--model", "demo", command="api") as api:
         command = [
             Path(sys.executable).with_name("schemathesis"),
             "run",
