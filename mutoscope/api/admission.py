@@ -18,6 +18,7 @@ from mutoscope.api.catalogue import Catalogue
 from mutoscope.api.drafts import Draft, Drafts, Files, Kind
 from mutoscope.api.errors import CodedError
 from mutoscope.api.retries import retry_draft
+from mutoscope.api.webhook_hosts import checked_url
 from mutoscope.errors import RequestError
 from mutoscope.models.lora_folder import find_lora
 from mutoscope.request import VIDEOS, ResolvedRequest
@@ -62,9 +63,14 @@ class Admission:
     @contextmanager
     def _draft(self, caller: Caller, kind: Kind, fields: dict[str, Any]) -> Iterator[Draft]:
         database = self._backend.database
-        columns: dict[str, Any] = {}
+        columns = {}
+        if kind != "stream":
+            fields = dict(fields)
+            webhook = fields.pop("webhook", None)
+            if webhook is not None:
+                columns["webhook"] = checked_url(webhook, self._settings.webhook_hosts)
         find = functools.partial(caller.find, database)
-        with self._drafts.draft(kind, fields, find) as draft:
+        with self._drafts.draft(kind, fields, find, caller.jobs(database).holding) as draft:
             yield draft._replace(columns=draft.columns | columns)
 
     def _once(

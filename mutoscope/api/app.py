@@ -14,14 +14,15 @@ from mutoscope.api.catalogue import Catalogue
 from mutoscope.api.errors import ErrorBody, handle_errors
 from mutoscope.api.guards import Gate
 from mutoscope.api.keys import Keyring
+from mutoscope.api.operations import operation_routes
 from mutoscope.api.realtime import realtime_routes
 from mutoscope.api.status import status_routes
 from mutoscope.api.videos import video_routes
 from mutoscope.models.spec import ModelSpec
-from mutoscope.request import VideoRequest
+from mutoscope.request import VIDEOS, VideoRequest
 from mutoscope.scheduler.backend import Backend
 
-_VIDEO = {
+_VIDEO: dict[str, Any] = {
     "description": "A finished job, or a file as an upload or a data URL.",
     "anyOf": [
         {"type": "object", "properties": {"id": {"type": "string"}}, "required": ["id"]},
@@ -51,6 +52,7 @@ def create_app(backend: Backend, default: ModelSpec | None, own_url: str) -> Fas
     app.include_router(video_routes(backend, admission, keyring))
     app.include_router(account_routes(backend, keyring.signer))
     app.include_router(status_routes(backend, catalogue))
+    app.include_router(operation_routes(backend))
     app.include_router(realtime_routes(backend, admission, catalogue, own_url))
     app.include_router(pages.page_routes(keyring, settings))
     app.mount("/page", pages.PageFiles(directory=pages.FOLDER))
@@ -68,6 +70,7 @@ def _body_schemas() -> dict[str, Any]:
     schema = VideoRequest.model_json_schema(ref_template="#/components/schemas/{model}")
     parts = schema.pop("$defs")
     fields = schema["properties"] | {"webhook": _WEBHOOK}
+    fields |= {name: {"anyOf": [*_VIDEO["anyOf"], {"type": "null"}]} for name in VIDEOS}
     with_video = {"properties": fields | {"video": _VIDEO}, "required": ["prompt", "video"]}
     bodies = {
         "VideoRequest": {"properties": fields | _EARLIER},

@@ -11,6 +11,7 @@ from prometheus_client.utils import floatToGoString
 
 from mutoscope.api.catalogue import Catalogue
 from mutoscope.scheduler.backend import Backend
+from mutoscope.scheduler.deliveries import Deliveries
 from mutoscope.scheduler.tallies import BUCKETS
 
 
@@ -44,6 +45,8 @@ class Metrics(Collector):
         yield gauge("workers_ready", "Workers that take jobs.", ready)
         yield gauge("workers_busy", "Workers with a job.", busy)
         yield gauge("workers_failing", "Workers that have stopped taking jobs.", failing)
+        owed = Deliveries(self._backend.database).owed()
+        yield GaugeMetricFamily("mutoscope_webhooks_owed", "Webhooks that have yet to be delivered.", owed)
 
     def _tallies(self) -> Iterator[Metric]:
         counters = {

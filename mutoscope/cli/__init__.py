@@ -8,7 +8,7 @@ import typer
 
 from mutoscope.cli import batch, compare, doctor, extend, keys, models, render, serve, stream
 from mutoscope.errors import ModelError, RenderError, RequestError, ServerError
-from mutoscope.logs import start_logging
+from mutoscope.logs import printable, start_logging
 
 app = typer.Typer(
     help="Video diffusion inference for Wan.",
@@ -56,5 +56,5 @@ def main() -> None:
     try:
         app(prog_name="mutoscope")
     except (RequestError, ModelError, RenderError, ServerError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(f"error: {printable(error)}", file=sys.stderr)
         sys.exit(2 if isinstance(error, RequestError | ModelError) else 1)

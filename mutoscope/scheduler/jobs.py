@@ -211,17 +211,6 @@ class Jobs:
         query = jobs.select().where(_DELETED, jobs.c.completed_at < Now() - self._lease)
         return self._all(query.limit(_SWEPT_AT_ONCE))
 
-    def given_up(self, after: float | None) -> list[Job]:
-        """Jobs that began, and failed or were cancelled after that time, or in the last day. The oldest come first."""
-        since = Now() - 86400 if after is None else after
-        query = jobs.select().where(
-            jobs.c.status.in_(["failed", "cancelled"]),
-            jobs.c.token > 0,
-            jobs.c.completed_at > since,
-            jobs.c.completed_at < Now() - self._lease,  # so that no worker still writes their files
-        )
-        return self._all(query.order_by(jobs.c.completed_at).limit(_SWEPT_AT_ONCE))
-
     def forget(self, job: Job) -> None:
         self._db.rows(jobs.delete().where(jobs.c.seq == job.seq, _DELETED))
 
