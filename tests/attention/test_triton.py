@@ -1,7 +1,5 @@
-import os
 import re
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -10,6 +8,7 @@ import torch
 from mutoscope.attention._check import error_limit, kernel_error
 from mutoscope.attention._devices import kernels_for
 from mutoscope.attention._sparse import route
+from tests.support.interpreter import run_interpreted
 
 triton = pytest.importorskip("triton")
 
@@ -17,8 +16,7 @@ SHARED_MEMORY = {80: 163, 89: 99, 90: 227, 100: 227, 120: 99}  # KiB that one th
 
 
 def test_the_kernels_match_the_reference_in_the_interpreter():
-    command = [sys.executable, "-m", "pytest", "-q", str(Path(__file__).with_name("interpreted.py"))]
-    run = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True)
+    run = run_interpreted(Path(__file__).with_name("interpreted.py"))
     assert run.returncode == 0, run.stdout
 
 

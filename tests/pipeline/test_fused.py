@@ -1,7 +1,5 @@
 import copy
-import os
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -15,6 +13,7 @@ from mutoscope.pipeline.fused import check
 from mutoscope.pipeline.residency import Residency
 from mutoscope.pipeline.vae import Vae, prepare_decoder
 from tests.support.checkpoints import tiny_vae
+from tests.support.interpreter import run_interpreted
 from tests.support.pretend_gpu import FusedLayout, pretend_gpu
 
 triton = pytest.importorskip("triton")
@@ -23,8 +22,7 @@ REQUEST = VideoRequest(prompt="a red ball", seed=1, size="32x32", num_frames=5, 
 
 
 def test_the_kernels_match_plain_torch_in_the_interpreter():
-    command = [sys.executable, "-m", "pytest", "-q", str(Path(__file__).with_name("interpreted.py"))]
-    run = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True)
+    run = run_interpreted(Path(__file__).with_name("interpreted.py"))
     assert run.returncode == 0, run.stdout
 
 
