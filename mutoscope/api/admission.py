@@ -105,7 +105,8 @@ class Admission:
         backend = self._backend
         job_id = new_id()
         self._check_limits(request, columns)
-        self._check_room(key, request.model)
+        depth, ahead = backend.jobs.turns.depths(request.model, request.priority, key)
+        self._check_room(key, depth)
         if files:
             backend.jobs.reserve(job_id)
         try:
@@ -123,13 +124,13 @@ class Admission:
         log.info("%s queued for %s", job.id, job.model)
         position = None
         with suppress(SQLAlchemyError):  # a job that is committed is never answered with an error
-            position = backend.jobs.position(job)
+            position = backend.jobs.turns.position(job, ahead)
         return Admitted(job, position)
 
-    def _check_room(self, key: Key | None, model: str) -> None:
+    def _check_room(self, key: Key | None, depth: int) -> None:
         """Before any upload is stored. `Jobs.add` has the last word on a key's queue."""
         jobs = self._backend.jobs
-        if jobs.depth(model) >= self._settings.max_queue:
+        if depth >= self._settings.max_queue:
             full = f"the queue is full, at {self._settings.max_queue} jobs; try again when some have finished"
             raise HTTPException(429, full, {"retry-after": "1"})
         if key is None:

@@ -72,13 +72,14 @@ class Estimates:
             return None
         pace = sum(job.run_seconds for job in recent) / sum(rough_work(job.request) for job in recent)
 
-        lanes = jobs.turns.lanes(model, with_depths=True)
-        held = {lane.owner for lane in lanes if lane.held or lane.max_running == 0}
+        lanes = jobs.turns.lanes(model, up_to=_HORIZON)
+        held = {lane.owner for lane in lanes if lane.held}
         caps = {lane.owner: lane.max_running for lane in lanes if lane.max_running}
-        waiting = jobs.turns.next_up(model, [lane for lane in lanes if lane.owner not in held], _HORIZON)
+        waiting = jobs.turns.next_up(model, [lane for lane in lanes if not lane.held], _HORIZON)
         lengths = [_left(job, pace) for job in waiting]
 
-        busy = [_Busy(_left(job, pace), job.owner) for job in jobs.running(model)]
+        leaving = {worker.id for worker in workers if worker.state == "draining"}
+        busy = [_Busy(_left(job, pace), job.owner) for job in jobs.running(model) if job.worker_id not in leaving]
         busy += [_Busy(0.0, None)] * (len(able) - len(busy))
         starts = _simulate(busy, waiting, caps, pace)
         usable = sum(caps.get(owner, len(busy)) for owner in {job.owner for job in waiting})

@@ -44,7 +44,8 @@ def page_routes(keyring: Keyring, settings: Settings) -> APIRouter:
         response: Response = RedirectResponse("./", 303)
         if _wants_json(request):
             response = JSONResponse({"signed_in": bool(cookie)})
-        secure = request.url.scheme == "https" or (settings.public_url or "").startswith("https:")
+        behind_tls = f"{settings.public_url}/".startswith(f"https://{request.headers.get('host')}/")
+        secure = request.url.scheme == "https" or behind_tls
         name = keyring.cookie_name(request)
         response.set_cookie(name, cookie, seconds, secure=secure, httponly=True, samesite="strict")
         return response

@@ -62,10 +62,11 @@ jobs = sa.Table(
     sa.Column("retried_from", sa.Text),
     sa.Index("jobs_queue", "status", "model", "shared_rank", "owner", "own_rank", "seq"),
     sa.Index("jobs_listed", "owner", "seq"),
-    sa.Index("jobs_owned", "owner", "status", "completed_at"),
     _unique("jobs_ticket", "owner", "ticket", where="ticket IS NOT NULL"),
     _unique("jobs_slot", "owner", "slot", where="slot IS NOT NULL"),
-    sa.Index("jobs_ended", "status", "completed_at"),
+    # Without waiting jobs. Or after a burst, its statistics behind, PostgreSQL would scan the queue through these.
+    sa.Index("jobs_ended", "status", "completed_at", postgresql_where=sa.text("completed_at IS NOT NULL")),
+    sa.Index("jobs_owned", "owner", "status", "completed_at", postgresql_where=sa.text("completed_at IS NOT NULL")),
     sqlite_autoincrement=True,
 )
 

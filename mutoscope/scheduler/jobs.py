@@ -2,7 +2,6 @@
 
 import logging
 import secrets
-from collections.abc import Container, Iterator
 from typing import Any
 
 import sqlalchemy as sa
@@ -12,7 +11,7 @@ from mutoscope.scheduler.database import Database, Now, jobs
 from mutoscope.scheduler.listing import Listing
 from mutoscope.scheduler.records import ENDINGS, Job, Key, ModelQueue
 from mutoscope.scheduler.tallies import Tallies
-from mutoscope.scheduler.turns import Lane, Turns
+from mutoscope.scheduler.turns import Lane, Turns, placing
 from mutoscope.scheduler.usage import Usage, gpu_seconds_so_far
 
 log = logging.getLogger(__name__)
@@ -103,9 +102,6 @@ class Jobs:
         """1 for the job that is next."""
         return self.turns.position(job)
 
-    def depth(self, model: str) -> int:
-        return self._db.row(sa.select(sa.func.count()).where(_QUEUED, jobs.c.model == model))[0]
-
     def queues(self) -> list[ModelQueue]:
         oldest = Now() - sa.func.min(jobs.c.created_at)
         query = sa.select(jobs.c.model, sa.func.count(), oldest).where(_QUEUED).group_by(jobs.c.model)
@@ -113,7 +109,8 @@ class Jobs:
 
     def recent(self, model: str) -> list[Job]:
         """The last jobs that were completed, streams aside."""
-        query = jobs.select().where(jobs.c.status == "completed", jobs.c.model == model, jobs.c.stream.is_(None))
+        completed = (jobs.c.status == "completed") & jobs.c.completed_at.is_not(None)  # as the index has it
+        query = jobs.select().where(completed, jobs.c.model == model, jobs.c.stream.is_(None))
         return self._all(query.order_by(jobs.c.completed_at.desc()).limit(20))
 
     def running(self, model: str) -> list[Job]:
@@ -121,12 +118,12 @@ class Jobs:
 
     def waiting(self, model: str) -> bool:
         """Whether a job waits that no cap holds back."""
-        return next(self._open_lanes(model), None) is not None
+        return next(self.turns.open_lanes(model), None) is not None
 
     def claim(self, model: str, worker_id: str) -> Job | None:
         """The first job of the lane whose turn it is."""
         emptied: set[tuple[int, str]] = set()
-        while opening := next(self._open_lanes(model, emptied), None):
+        while opening := next(self.turns.open_lanes(model, emptied), None):
             lane, slot = opening
             if not self.turns.take(model, lane):
                 continue
@@ -138,21 +135,6 @@ class Jobs:
                 return job
             emptied.add((lane.shared_rank, lane.owner))  # another worker is taking its last job
         return None
-
-    def _open_lanes(self, model: str, skip: Container[tuple[int, str]] = ()) -> Iterator[tuple[Lane, int | None]]:
-        """In turn, those that their key's caps let start a job. With a free slot, if the key has only so many."""
-        for lane in self.turns.lanes(model):
-            if lane.held or (lane.shared_rank, lane.owner) in skip:
-                continue
-            budget = lane.max_daily_gpu_seconds
-            if budget is not None and self.usage.hold_if_spent(lane.owner, budget):
-                continue
-            if lane.max_running is None:
-                yield lane, None
-                continue
-            running = self._db.rows(sa.select(jobs.c.slot).where(_RUNNING, jobs.c.owner == lane.owner))
-            if len(running) < lane.max_running:
-                yield lane, min(set(range(len(running) + 1)) - {row.slot for row in running})
 
     def _claim_from(self, lane: Lane, model: str, worker_id: str, slot: int | None) -> Job | None:
         best = lane.in_order(model).limit(1).with_for_update(skip_locked=True)
@@ -276,14 +258,9 @@ def _new_row(request: ResolvedRequest, key: Key | None, columns: dict[str, Any])
     values: dict[str, Any] = {
         "model": request.model,
         "request": request._settings(),
-        "owner": key.id if key else "",
-        "shared_rank": 0,
         "output": describe_output(size, request.num_frames, request.seconds),
+        **placing(request.priority, key),
     }
-    if key is None or key.admin:
-        values["shared_rank"] = -request.priority
-    else:
-        values["own_rank"] = -request.priority
     if columns.get("stream"):  # its length is what has been made so far
         values["output"] = describe_output(size, 0, 0.0)
     return values | columns | {"status": "queued", "created_at": Now(), "completed_at": None}

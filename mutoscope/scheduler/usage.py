@@ -53,9 +53,10 @@ class Usage:
             return query
 
         not_kept = ~sa.exists().where(ledger.c.id == jobs.c.id)
+        ended = jobs.c.status.in_(ENDINGS) & jobs.c.completed_at.is_not(None)  # as the index has it
         rows = sa.union_all(
             part(jobs, gpu_seconds_so_far(), Now(), jobs.c.status.in_(["queued", "in_progress"])),
-            part(jobs, jobs.c.gpu_seconds, jobs.c.completed_at, jobs.c.status.in_(ENDINGS), not_kept),
+            part(jobs, jobs.c.gpu_seconds, jobs.c.completed_at, ended, not_kept),
             part(ledger, ledger.c.gpu_seconds, ledger.c.completed_at),
         ).subquery()
         groups = (rows.c.owner, rows.c.model, rows.c.status)

@@ -1,10 +1,13 @@
 import pytest
 
+from mutoscope import VideoRequest
 from mutoscope.api.catalogue import Catalogue
 from mutoscope.api.presenter import Presenter
+from mutoscope.models.resolve import resolve
 from mutoscope.models.table import MODELS
 from mutoscope.scheduler.backend import Backend
 from mutoscope.scheduler.database import jobs as table
+from mutoscope.scheduler.jobs import new_id
 from mutoscope.settings import Settings
 from tests.scheduler.test_jobs import add
 
@@ -37,6 +40,26 @@ def test_a_long_queue_counts_the_running_job_and_all_that_wait(backend):
     backend.jobs.claim("demo", "w")
     queued = [add(backend.jobs, num_inference_steps=2) for _ in range(70)]
     assert Presenter(backend)(queued[-1]).eta_seconds == 50 + 70 * 2
+
+
+def test_etas_follow_the_keys_turns_and_caps(backend):
+    for name in ("w1", "w2"):
+        start_worker(backend, name)
+    caps = {"ann": None, "bob": None, "capped": 1, "paused": 0}
+    for name, cap in caps.items():
+        backend.keys.add(name, max_running=cap)
+    request = resolve(MODELS["demo"], VideoRequest(prompt="a", num_inference_steps=10))
+
+    def etas(*names):
+        queued = [backend.jobs.add(new_id(), request, key=backend.keys.named(name)) for name in names]
+        found = [Presenter(backend)(job).eta_seconds for job in queued]
+        for job in queued:
+            backend.jobs.cancel(job.id)
+        return found
+
+    assert etas("ann", "ann", "ann", "ann", "bob") == [10, 20, 20, 30, 10]
+    assert etas("paused", "capped", "capped", "capped", "bob") == [None, 10, 20, 30, 10]
+    assert etas(*["capped"] * 66)[-1] == 660
 
 
 def test_a_new_workers_model_does_not_become_the_default(backend):

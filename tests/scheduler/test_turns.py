@@ -112,11 +112,14 @@ def test_positions_are_the_order_of_the_claims(database, seed):
     keys = [None, new_key(database, "root", admin=True), *(new_key(database, name) for name in "abc")]
     added = []
     for _ in range(40):
-        added.append(add(jobs, rng.choices(keys, [1, 2, 6, 3, 1])[0], rng.choice([0, 0, 0, -1, 1])))
+        key, priority = rng.choices(keys, [1, 2, 6, 3, 1])[0], rng.choice([0, 0, 0, -1, 1])
+        _, ahead = jobs.turns.depths("demo", priority, key)
+        added.append(add(jobs, key, priority))
+        assert jobs.turns.position(added[-1], ahead) == jobs.position(added[-1])
         if rng.random() < 0.2:
             jobs.claim("demo", "w")
     positions = {job.id: jobs.position(job) for job in added if jobs.get(job.id).status == "queued"}
-    foreseen = jobs.turns.next_up("demo", jobs.turns.lanes("demo", with_depths=True), 20)
+    foreseen = jobs.turns.next_up("demo", jobs.turns.lanes("demo", up_to=20), 20)
     claimed = [job.id for job in claim_all(jobs)]
     assert [positions[job_id] for job_id in claimed] == list(range(1, len(positions) + 1))
     assert [job.id for job in foreseen] == claimed[:20]

@@ -18,6 +18,7 @@ def upgrade() -> None:
 
 def _alter_jobs() -> None:
     op.drop_index("jobs_queue", "jobs")
+    op.drop_index("jobs_ended", "jobs")
     # The new name also stops a process of version 1 that is still running. It would fail every job that has a field
     # which it does not know, and show each key's jobs to all.
     op.execute('ALTER TABLE jobs RENAME COLUMN "rank" TO shared_rank')
@@ -39,7 +40,9 @@ def _alter_jobs() -> None:
     )
     op.create_index("jobs_queue", "jobs", ["status", "model", "shared_rank", "owner", "own_rank", "seq"])
     op.create_index("jobs_listed", "jobs", ["owner", "seq"])
-    op.create_index("jobs_owned", "jobs", ["owner", "status", "completed_at"])
+    ended = sa.text("completed_at IS NOT NULL")
+    op.create_index("jobs_ended", "jobs", ["status", "completed_at"], postgresql_where=ended)
+    op.create_index("jobs_owned", "jobs", ["owner", "status", "completed_at"], postgresql_where=ended)
     for name in ("ticket", "slot"):
         given = sa.text(f"{name} IS NOT NULL")
         op.create_index(
