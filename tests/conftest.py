@@ -6,6 +6,7 @@ import pytest
 from hypothesis import settings
 
 from mutoscope.startup import importing
+from tests.support.forked import run_forked
 from tests.support.server import FAULTS, Server
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
@@ -15,16 +16,19 @@ settings.load_profile("seeded")
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 sys.dont_write_bytecode = False
 
-# Under xdist these start first, so that no core waits for one of them at the end.
+# Under xdist, a file's tests stay in one process, and so do all the tests that share one of these slow starts.
+SHARED = {"server": "servers", "live_server": "servers", "command": "commands"}
+# These groups go first, so that no core waits for one of them at the end.
 LONGEST = (
-    "tests/worker/test_faults.py",
+    "servers",
     "tests/attention/test_triton.py",
-    "tests/batch/test_runs.py",
-    "tests/pipeline/test_fused.py",
     "tests/worker/",
-    "tests/extend/",
+    "tests/batch/",
+    "commands",
     "tests/cli/",
     "tests/api/",
+    "tests/extend/",
+    "tests/pipeline/",
 )
 
 
@@ -34,12 +38,30 @@ def pytest_collection():
         return (yield)
 
 
-def pytest_collection_modifyitems(config, items):
-    def rank(item):
-        return next((place for place, start in enumerate(LONGEST) if item.nodeid.startswith(start)), len(LONGEST))
+def group_of(item):
+    for fixture, group in SHARED.items():
+        if fixture in item.fixturenames:
+            return group
+    return item.nodeid.partition("::")[0]
 
+
+def rank(item):
+    group = group_of(item)
+    return next((place for place, start in enumerate(LONGEST) if group.startswith(start)), len(LONGEST))
+
+
+@pytest.hookimpl(tryfirst=True)  # before xdist reads the marks
+def pytest_collection_modifyitems(config, items):
     if hasattr(config, "workerinput"):
         items.sort(key=rank)
+        for item in items:
+            item.add_marker(pytest.mark.xdist_group(group_of(item)))
+
+
+@pytest.fixture(scope="session")
+def command():
+    """`command("render", ..., cwd=folder)`, for a run that loads the engine."""
+    return run_forked
 
 
 @pytest.fixture(scope="session")

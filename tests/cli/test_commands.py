@@ -41,16 +41,16 @@ def test_bad_input_exits_with_2(tmp_path, flags, hint):
     assert run.returncode == 2 and hint in run.stderr and "Traceback" not in run.stderr
 
 
-def test_a_failed_render_exits_with_1_and_leaves_no_file(tiny, tmp_path):
+def test_a_failed_render_exits_with_1_and_leaves_no_file(command, tiny, tmp_path):
     weights = shutil.copytree(tiny("t2v")[1], tmp_path / "model") / "transformer/diffusion_pytorch_model.safetensors"
     save_file({name: t * float("nan") for name, t in load_file(weights).items()}, weights)
-    run = mutoscope("render", "a", "--model", "model", "--size", "32x32", "--frames", 1, cwd=tmp_path)
+    run = command("render", "a", "--model", "model", "--size", "32x32", "--frames", 1, cwd=tmp_path)
     assert run.returncode == 1 and "step 1 of" in run.stderr and "Traceback" not in run.stderr
     assert [path.name for path in tmp_path.iterdir()] == ["model"]
 
 
-def test_compare(tmp_path):
-    run = mutoscope("compare", SCENE.prompt, "--seed", 1, "--model", "demo", cwd=tmp_path)
+def test_compare(command, tmp_path):
+    run = command("compare", SCENE.prompt, "--seed", 1, "--model", "demo", cwd=tmp_path)
     frames = read_video(tmp_path / "compare.mp4")[0]
     dense, sparse = frames[:, :, :64], frames[:, :, 64:]
     assert judge(dense).scene == judge(sparse).scene == SCENE
@@ -58,8 +58,8 @@ def test_compare(tmp_path):
     assert 0.8 < float(re.search(r"SSIM +([\d.]+)", run.stdout)[1]) <= 1
 
 
-def test_doctor_and_models():
-    run = mutoscope("doctor")
+def test_doctor_and_models(command):
+    run = command("doctor")
     assert run.returncode == 0 and re.search("sparse kernel +ok", run.stdout) and "H.264" in run.stdout
     assert re.search(r"wan2.2-5b +1280x704 .* model\n", run.stdout)
     assert re.search(r"wan2.2-5b +text, image +1280x704", mutoscope("models").stdout)
