@@ -1,15 +1,21 @@
-"""Folders that version 0.1 wrote. They must open in every later version, so never write them again."""
+"""Folders that earlier versions wrote. They must open in every later version, so never write them again."""
 
 import json
 import shutil
 
 import numpy as np
+import pytest
 
+from mutoscope import Client, ServerError
+from mutoscope.scheduler.backend import Backend
+from mutoscope.scheduler.deliveries import Deliveries
+from mutoscope.settings import Settings
 from tests.support.files import ROOT, mutoscope, read_video
-from tests.support.server import Server
+from tests.support.server import QUICK, Server
 from training.judge import judge
 
 V1 = ROOT / "tests/data/v1"
+V2 = ROOT / "tests/data/v2"  # database version 2. Its keys open nothing but this folder
 
 
 def test_a_servers_data_folder_opens_and_its_unfinished_jobs_run(tmp_path):
@@ -28,6 +34,27 @@ def test_a_servers_data_folder_opens_and_its_unfinished_jobs_run(tmp_path):
         assert judge(server.frames(from_image["id"])).scene.prompt == from_image["prompt"]
         longer = server.frames(extension["id"])
         assert len(longer) == 49 and np.array_equal(longer[:33], read_video(file)[0])
+
+
+def test_a_data_folder_with_named_keys_opens(tmp_path):
+    shutil.copytree(V2 / "server", tmp_path / "data")
+    saved = json.loads((V2 / "answers.json").read_text())
+    done, _, _, queued = saved["videos"]
+    backend = Backend(Settings(data_dir=tmp_path / "data"))
+    assert Deliveries(backend.database).owed() == 1
+    with Server(tmp_path, "--model", "demo", "--devices", "cpu") as server:
+        ann, revoked, root = (Client(server.url, key) for key in saved["keys"].values())
+        for old, new in zip(saved["videos"], root.list("asc"), strict=True):
+            assert new.model_dump(include=set(old)) == old
+        assert len(list(ann.list())) == 3 and ann.usage().model_dump() == saved["usage"]
+        assert ann._call("GET", "webhooks/secret")["secret"] == saved["webhook_secret"]
+        with pytest.raises(ServerError, match="valid API key"):
+            revoked.usage()
+        same = QUICK | {"seed": 1, "metadata": done["metadata"], "user": done["user"]}
+        assert ann.create(**same, idempotency_key="first").id == done["id"]
+        backend.keys.set_caps("ann", max_running=1)
+        for video in (done, queued):
+            assert len(read_video(ann.download(ann.wait(video["id"], 180), tmp_path / "a.mp4"))[0]) == 5
 
 
 def test_a_batchs_manifest_still_vouches_for_its_videos(tmp_path):
