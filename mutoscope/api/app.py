@@ -1,5 +1,6 @@
 """The FastAPI application."""
 
+import threading
 from importlib.metadata import version
 from typing import Any
 
@@ -45,6 +46,7 @@ def create_app(backend: Backend, default: ModelSpec | None, own_url: str) -> Fas
         redoc_url=None,
         responses={"default": {"model": ErrorBody}},
     )
+    app.state.stopping = threading.Event()  # it ends the responses that would go on for ever
     settings = backend.settings
     catalogue = Catalogue(backend.workers, default)
     admission = Admission(backend, catalogue)

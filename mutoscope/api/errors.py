@@ -101,7 +101,8 @@ def handle_errors(app: FastAPI) -> None:
     @app.exception_handler(RequestValidationError)
     def bad_parameter(_: Request, error: RequestValidationError) -> JSONResponse:
         first = error.errors()[0]
-        return error_response(400, f"{first['loc'][-1]}: {first['msg']}", str(first["loc"][-1]))
+        name = [part for part in first["loc"] if isinstance(part, str)][-1]  # a repeated one's ends in a number
+        return error_response(400, f"{name}: {first['msg']}", name)
 
     @app.exception_handler(HTTPException)
     async def http(request: Request, error: HTTPException) -> Response:

@@ -1,6 +1,7 @@
 """A job's changes, as server-sent events."""
 
 import asyncio
+import threading
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 
@@ -18,12 +19,15 @@ _PAUSE_IN_QUEUE = 1.0
 
 
 async def job_events(
-    video: VideoObject, read: Callable[[], Awaitable[VideoObject | None]], allowed: Callable[[], Awaitable[bool]]
+    video: VideoObject,
+    read: Callable[[], Awaitable[VideoObject | None]],
+    allowed: Callable[[], Awaitable[bool]],
+    stopping: threading.Event,
 ) -> AsyncIterator[str]:
     """The job as it is, and again at each change until it ends. While the database is away, it only waits."""
     yield _event(f"video.{video.status}", video.model_dump_json())
     sent_at = time.monotonic()
-    while video.completed_at is None:
+    while video.completed_at is None and not stopping.is_set():
         is_far_off = (video.queue_position or 0) > 1
         await asyncio.sleep(_PAUSE_IN_QUEUE if is_far_off else _PAUSE)
         try:

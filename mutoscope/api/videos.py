@@ -132,7 +132,8 @@ def video_routes(backend: Backend, admission: Admission, keyring: Keyring) -> AP
         first = await run_in_threadpool(lambda: present(request, caller.find(database, video_id)))
         latest = functools.partial(to_thread.run_sync, read, limiter=event_threads)
         allowed = functools.partial(keyring.is_valid, caller)
-        return StreamingResponse(events.job_events(first, latest, allowed), 200, events.HEADERS, events.MEDIA_TYPE)
+        lines = events.job_events(first, latest, allowed, request.app.state.stopping)
+        return StreamingResponse(lines, 200, events.HEADERS, events.MEDIA_TYPE)
 
     @router.post("/{video_id}/cancel")
     def cancel(video_id: str, request: Request, caller: AnyCaller) -> VideoObject:

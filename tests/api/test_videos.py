@@ -63,6 +63,7 @@ def test_the_list_pages_both_ways(server):
     page = server.http.get("/v1/videos", params={"after": a, "order": "asc"}).json()
     assert ([video["id"] for video in page["data"]], page["has_more"]) == ([b, c], False)
     assert server.http.get("/v1/videos?limit=0").json()["error"]["param"] == "limit"
+    assert server.http.get("/v1/videos?status=queued&status=gone").json()["error"]["param"] == "status"
 
 
 @pytest.mark.parametrize(
