@@ -12,6 +12,7 @@ from mutoscope.scheduler.records import Job
 
 _HORIZON = 64  # queued jobs that are priced one by one. Later ones are taken to be like them
 _KEPT_SECONDS = 1.0
+_LONG_QUEUE = 16  # from here on, a new job is placed in the last forecast, and does not cost another
 
 
 class _Forecast(NamedTuple):
@@ -50,14 +51,17 @@ class Estimates:
             return own
         if job.id in forecast.starts:
             return forecast.starts[job.id] + own
-        beyond = max(0, position - 1 - len(forecast.starts))
+        if position <= len(forecast.starts):
+            return sorted(forecast.starts.values())[position - 1] + own
+        beyond = position - 1 - len(forecast.starts)
         return forecast.next_start + beyond * forecast.seconds_between_starts + own
 
     def _forecast_for(self, job: Job, position: int | None) -> _Forecast | None:
         forecast = self._forecasts.get(job.model)
         if forecast and time.monotonic() - forecast.made_at < _KEPT_SECONDS:
             is_within_horizon = position is not None and position <= _HORIZON
-            if job.id in forecast.starts or job.owner in forecast.held or not is_within_horizon:
+            is_known = job.id in forecast.starts or job.owner in forecast.held
+            if is_known or not is_within_horizon or len(forecast.starts) >= _LONG_QUEUE:
                 return forecast
         forecast = self._forecast(job.model)
         self._forecasts[job.model] = forecast

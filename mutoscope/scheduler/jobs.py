@@ -20,6 +20,7 @@ _RUNNING = jobs.c.status == "in_progress"
 _QUEUED = jobs.c.status == "queued"
 _ENDED = jobs.c.status.in_(ENDINGS)
 _DELETED = jobs.c.status == "deleted"  # hidden, and kept only until its files are surely gone
+_OTHER = jobs.alias("other")
 _SWEPT_AT_ONCE = 200
 _RESERVED_SECONDS = 3600
 
@@ -71,10 +72,9 @@ class Jobs:
 
     def _add_under_cap(self, values: dict[str, Any], cap: int) -> Job | None:
         """One statement counts and takes the next ticket, so a job that it has not counted has that ticket too."""
-        other = jobs.alias()
-        owned = other.c.owner == values["owner"]
-        queued = sa.select(sa.func.count()).where(owned, other.c.status == "queued").scalar_subquery()
-        last = sa.select(sa.func.max(other.c.ticket)).where(owned, other.c.ticket.is_not(None)).scalar_subquery()
+        owned = _OTHER.c.owner == values["owner"]
+        queued = sa.select(sa.func.count()).where(owned, _OTHER.c.status == "queued").scalar_subquery()
+        last = sa.select(sa.func.max(_OTHER.c.ticket)).where(owned, _OTHER.c.ticket.is_not(None)).scalar_subquery()
         write = jobs.update().where(jobs.c.id == values["id"], _DELETED, queued < cap)
         write = write.values(**values, ticket=sa.func.coalesce(last, 0) + 1)
         while True:

@@ -1,10 +1,12 @@
 """Counters for the metrics. They are in the database, so that they cover every host and outlive deleted jobs."""
 
+import functools
 import logging
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
+import sqlalchemy as sa
 from sqlalchemy.exc import SQLAlchemyError
 
 from mutoscope.scheduler.database import Database, tallies
@@ -12,15 +14,11 @@ from mutoscope.scheduler.records import Job
 
 log = logging.getLogger(__name__)
 BUCKETS = (0.05, 0.25, 1.0, 5.0, 15.0, 60.0, 300.0, 900.0, 3600.0, float("inf"))  # seconds
-_COLUMNS = ("metric", "model", "label", "part")
 
 
 class Tallies:
     def __init__(self, database: Database) -> None:
         self._db = database
-        insert = database.insert(tallies)
-        added = {"value": tallies.c.value + insert.excluded.value}
-        self._add = insert.on_conflict_do_update(index_elements=_COLUMNS, set_=added)
 
     def ended(self, job: Job) -> None:
         counts: dict[tuple[str, str, str], float] = defaultdict(float)  # by metric, label and part
@@ -32,14 +30,24 @@ class Tallies:
             counts[metric, label, str(bucket)] += 1
             counts[metric, label, "sum"] += seconds
         # In one order, or two workers could deadlock.
-        rows = [(metric, job.model, label, part, value) for (metric, label, part), value in sorted(counts.items())]
+        values: dict[str, Any] = {"model": job.model}
+        for n, ((metric, label, part), value) in enumerate(sorted(counts.items())):
+            values |= {f"metric{n}": metric, f"label{n}": label, f"part{n}": part, f"value{n}": value}
         try:
-            self._db.rows(self._add.values(rows))
+            self._db.rows(_adding(len(counts)), values)
         except SQLAlchemyError:
             log.warning("%s is missing from the metrics: the database could not be written", job.id)
 
     def read(self) -> list[Any]:
         return self._db.rows(tallies.select())
+
+
+@functools.cache
+def _adding(count: int) -> sa.TextClause:
+    """As text, since SQLAlchemy would compile an insert of several rows anew for each job."""
+    rows = ", ".join(f"(:metric{n}, :model, :label{n}, :part{n}, :value{n})" for n in range(count))
+    conflict = "ON CONFLICT (metric, model, label, part) DO UPDATE SET value = tallies.value + excluded.value"
+    return sa.text(f"INSERT INTO tallies (metric, model, label, part, value) VALUES {rows} {conflict}")
 
 
 def _durations(job: Job) -> Iterator[tuple[str, str, float]]:

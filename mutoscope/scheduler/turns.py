@@ -15,6 +15,8 @@ from mutoscope.scheduler.database import Database, Now, jobs, keys, turns
 from mutoscope.scheduler.records import Job, Key
 from mutoscope.scheduler.usage import Usage
 
+_QUEUE = jobs.alias("queue")
+
 
 class Lane(NamedTuple):
     shared_rank: int
@@ -27,9 +29,8 @@ class Lane(NamedTuple):
 
     def in_order(self, model: str) -> sa.Select[Any]:
         """The `seq` of its jobs."""
-        queue = jobs.alias()
-        own = _in_lane(queue, model, self.shared_rank, self.owner)
-        return sa.select(queue.c.seq).where(own).order_by(queue.c.own_rank, queue.c.seq)
+        own = _in_lane(_QUEUE, model, self.shared_rank, self.owner)
+        return sa.select(_QUEUE.c.seq).where(own).order_by(_QUEUE.c.own_rank, _QUEUE.c.seq)
 
 
 def _in_lane(table: sa.FromClause, model: Any, shared_rank: Any, owner: Any) -> sa.ColumnElement[bool]:
@@ -47,7 +48,7 @@ _HEAD = jobs.alias("head")  # a lane's first job
 def _lanes_query(depth: sa.ColumnElement[int]) -> sa.Select[Any]:
     """It hops along the index from each lane's first job to the next's, so its cost does not grow with the queue."""
     head = _HEAD
-    queue = jobs.alias("queue")
+    queue = _QUEUE
     first = (
         sa.select(queue.c.seq)
         .where(queue.c.status == "queued", queue.c.model == _MODEL)

@@ -59,6 +59,13 @@ def test_etas_follow_the_keys_turns_and_caps(backend):
 
     assert etas("ann", "ann", "ann", "ann", "bob") == [10, 20, 20, 30, 10]
     assert etas("paused", "capped", "capped", "capped", "bob") == [None, 10, 20, 30, 10]
+    present = Presenter(backend)
+    backlog = [backend.jobs.add(new_id(), request, key=backend.keys.named("ann")) for _ in range(20)]
+    assert present(backlog[-1]).eta_seconds == 100
+    newcomer = backend.jobs.add(new_id(), request, key=backend.keys.named("bob"))
+    assert present(newcomer).eta_seconds == 10
+    for job in (*backlog, newcomer):
+        backend.jobs.cancel(job.id)
     assert etas(*["capped"] * 66)[-1] == 660
 
 

@@ -181,6 +181,9 @@ def test_usage_counts_every_attempt_and_outlives_its_jobs(database):
 
     wanted = {"failed": (1, 300), "cancelled": (1, 400), "completed": (1, 800), "in_progress": (1, 900)}
     assert used() == wanted
+    counted = {(row.metric, row.label): row.value for row in jobs.tallies.read() if row.part == ""}
+    assert counted["ended", "cancelled"] == counted["failures", "worker_lost"] == 1
+    assert sum(row.value for row in jobs.tallies.read() if row.metric == "wait" and row.part != "sum") == 3
     jobs.usage.keep(sa.true())  # as by a process that then died
     assert used() == wanted
     assert {job.id for job in jobs.expire(-1)} == {lost.id, completed.id}
