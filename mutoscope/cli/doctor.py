@@ -7,6 +7,8 @@ from typing import Annotated
 
 import typer
 
+from mutoscope.logs import printable
+
 
 def doctor(
     model: Annotated[str | None, typer.Option(help="Estimate memory for this model alone.")] = None,
@@ -52,7 +54,7 @@ def _show_cache() -> None:
 
 
 def _say(label: str, text: str) -> None:
-    print(f"{label:<20}{text}", flush=True)
+    print(printable(f"{label:<20}{text}"), flush=True)
 
 
 def _check_ffmpeg() -> bool:

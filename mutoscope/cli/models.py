@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from mutoscope.errors import RequestError
+from mutoscope.logs import printable
 
 if TYPE_CHECKING:
     from mutoscope.models.headers import Entries
@@ -64,9 +65,11 @@ def _list_files(folder: Path, as_json: bool) -> None:
     if found:
         _print_table(rows)
     for command in commands:
-        print(f"\n{shlex.join(command)}")
+        print(f"\n{printable(shlex.join(command))}")
     if not commands:
-        print(f"\n{folder} holds no whole Wan model. An A14B needs both its high-noise and its low-noise file.")
+        print(
+            f"\n{printable(folder)} holds no whole Wan model. An A14B needs both its high-noise and its low-noise file."
+        )
 
 
 def _read_entries(path: Path) -> "Entries":
@@ -90,6 +93,7 @@ def _read_entries(path: Path) -> "Entries":
 
 
 def _print_table(rows: Sequence[Sequence[str]]) -> None:
+    rows = [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())

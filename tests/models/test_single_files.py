@@ -165,6 +165,12 @@ def test_vace_files_are_known_by_their_contents(comfy, tmp_path):
             find_model(alias, LoadOptions(transformer=path))
 
 
+def test_a_files_name_cannot_steer_the_terminal(comfy, tmp_path):
+    (tmp_path / "a\x1b]0;title\x07.safetensors").symlink_to(comfy("diffusion_models/small"))
+    listing = CliRunner().invoke(app, ["models", str(tmp_path)]).stdout
+    assert listing.count("title") == 2 and "\x1b" not in listing
+
+
 def test_loras_in_a_linked_folder_are_found(tmp_path):
     for name in ("loras/z/own", "other disk/linked"):
         hollow(tmp_path / f"{name}.safetensors", {})

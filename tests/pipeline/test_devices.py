@@ -11,6 +11,7 @@ from mutoscope import Engine, Frames, Preview, VideoRequest
 from mutoscope.pipeline import offload, transformer
 from mutoscope.pipeline.residency import Residency
 from tests.support.pretend_gpu import DeviceError, Stream, pretend_gpu
+from tests.support.videos import random_frames, write_lossless
 
 SMALL = {"prompt": "a red ball", "seed": 1, "size": "32x32", "num_frames": 5, "num_inference_steps": 2}
 MODES = pytest.mark.parametrize("mode", ["none", "model", "block"])
@@ -61,6 +62,24 @@ def test_a_causal_stream_with_a_change_of_prompt(mode):
 def test_clip_vision_and_two_experts(tiny, family, mode):
     request = {"input_reference": picture(0), "last_image": picture(1), "num_inference_steps": 4}
     assert_same_as_on_the_cpu(tiny(family)[1], mode, [request])
+
+
+@pytest.mark.parametrize(("family", "mode"), [("vace", "none"), ("vace-a14b", "block")])
+def test_vace(tiny, tmp_path, family, mode):
+    video = write_lossless(tmp_path / "in.mov", random_frames(5))
+    requests = [
+        {"guidance_scale": 1, "input_reference": picture(0), "num_inference_steps": 4},
+        {"guidance_scale": 1, "control_video": video, "mask": picture(1), "reference_images": [picture(2)]},
+        {"guidance_scale": 1, "input_video": video, "strength": 0.5, "reference_images": [picture(2)]},
+    ]
+    assert_same_as_on_the_cpu(tiny(family)[1], mode, requests)
+
+
+@pytest.mark.parametrize(("model", "frames"), [("demo", 37), ("demo-causal", 13)])
+def test_a_restyle_of_several_clips(tmp_path, model, frames):
+    video = write_lossless(tmp_path / "in.mov", random_frames(frames, 16, 16))
+    request = {"input_video": video, "strength": 0.5, "size": "16x16", "num_frames": frames, "guidance_scale": 1}
+    assert_same_as_on_the_cpu(model, "model", [request])
 
 
 @MODES

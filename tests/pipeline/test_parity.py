@@ -7,6 +7,7 @@ from PIL import Image
 from mutoscope import Engine, VideoRequest
 from mutoscope.pipeline.transformer import Context, Transformer
 from tests.support.checkpoints import assert_same, stock_frames, tiny_pipeline
+from tests.support.videos import random_frames, write_lossless
 
 PROMPT = "  a red &amp;amp; “blue”\n ball"
 
@@ -78,3 +79,38 @@ def test_image_to_video_matches_diffusers(tiny, tmp_path, family, count):
     video = Engine.load(folder, device="cpu").render(VideoRequest(prompt=PROMPT, seed=3, **paths, **options))
     given = dict(zip(("image", "last_image"), images, strict=False))
     assert_same(video.frames, stock_frames(pipeline, PROMPT, 3, **given, **options))
+
+
+@pytest.mark.parametrize(
+    ("family", "inputs"),
+    [
+        ("vace", ()),
+        ("vace", ("control", "scale")),
+        ("vace", ("control", "mask")),
+        ("vace", ("references",)),
+        ("vace-a14b", ("control", "mask", "references", "scale")),
+    ],
+)
+def test_vace_matches_diffusers(tiny, tmp_path, family, inputs):
+    pipeline, folder = tiny(family)
+    ours = {}
+    theirs = {}
+    if "control" in inputs:
+        control = random_frames(9, 32, 48)
+        ours["control_video"] = write_lossless(tmp_path / "control.mov", control)
+        theirs["video"] = [Image.fromarray(frame) for frame in control]
+    if "mask" in inputs:
+        mask = 255 * (random_frames(9, 32, 48, seed=1)[..., :1] // 128).repeat(3, -1)
+        ours["mask"] = write_lossless(tmp_path / "mask.mov", mask)
+        theirs["mask"] = [Image.fromarray(frame) for frame in mask]
+    if "references" in inputs:
+        images = [Image.fromarray(random_frames(1, *size)[0]) for size in ((70, 37), (24, 100), (32, 48))]
+        ours["reference_images"] = [tmp_path / f"{number}.png" for number in range(len(images))]
+        for image, path in zip(images, ours["reference_images"], strict=True):
+            image.save(path)
+        theirs["reference_images"] = images
+    if "scale" in inputs:
+        ours["control_scale"] = theirs["conditioning_scale"] = 0.6
+    options = {"width": 48, "height": 32, "num_frames": 9, "num_inference_steps": 4, "guidance_scale": 3.0}
+    video = Engine.load(folder, device="cpu").render(VideoRequest(prompt=PROMPT, seed=3, **ours, **options))
+    assert_same(video.frames, stock_frames(pipeline, PROMPT, 3, **theirs, **options))
