@@ -101,9 +101,9 @@ _NOT_NEEDED = {
     "image_encoder": r"head|embeddings\.position_ids",
     "vae": r"",
 }
-# `model_type.NAME` is a label in some of Kijai's files.
+# `scaled_fp8` is ComfyUI's label for a format, and `model_type.NAME` is a label in some of Kijai's files.
 _BYSTANDERS = re.compile(
-    r"(.*\.)?(spiece_model|logit_scale|log_scale|visual_projection\.weight|model_type\..*)|textual\..*"
+    r"(.*\.)?(spiece_model|scaled_fp8|logit_scale|log_scale|visual_projection\.weight|model_type\..*)|textual\..*"
 )
 
 
@@ -192,9 +192,8 @@ def split_components(entries: Entries) -> Contents:
 
 def is_vace_module(entries: Entries) -> bool:
     """Control blocks without the model that they steer, as Kijai publishes them."""
-    if "transformer" in split_components(entries).components:
-        return False
-    return any(key.endswith("vace_blocks.0.after_proj.weight") for key in entries)
+    has_control_blocks = any(key.endswith("vace_blocks.0.after_proj.weight") for key in entries)
+    return has_control_blocks and "transformer" not in split_components(entries).components
 
 
 def _prefixes(entries: Entries) -> list[tuple[str, _Layout]]:

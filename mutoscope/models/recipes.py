@@ -15,7 +15,7 @@ from mutoscope.models.spec import Dims, ModelSpec
 from mutoscope.models.table import FASTWAN_LEVELS, MODELS, with_two_experts
 
 log = logging.getLogger(__name__)
-_WAN_MODULES = {"patch_embedding", "condition_embedder", "blocks", "proj_out", "scale_shift_table", "scaled_fp8"}
+_WAN_MODULES = {"patch_embedding", "condition_embedder", "blocks", "proj_out", "scale_shift_table"}
 _VACE_MODULES = {"vace_patch_embedding", "vace_blocks"}
 _TRANSFORMERS = ("WanTransformer3DModel", "WanVACETransformer3DModel")
 VACE_MODULE_ADVICE = (

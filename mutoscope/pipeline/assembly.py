@@ -59,8 +59,8 @@ def load_parts(spec: ModelSpec, options: LoadOptions, device: torch.device) -> P
     experts = []
     merged_loras = []
     for expert, merged in itertools.chain([first], later):  # each is placed before the next is read
-        residency.add(expert, planner.offloads("transformer"), expert.all_blocks(), stays=bool(spec.causal))
-        experts.append(expert)
+        blocks = list(expert.all_blocks())
+        experts.append(residency.add(expert, planner.offloads("transformer"), blocks, stays=bool(spec.causal)))
         merged_loras += merged
     encoder = reader.text_encoder()
     residency.add(encoder, planner.offloads("text_encoder"), encoder.encoder.block)

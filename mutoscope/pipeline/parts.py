@@ -152,9 +152,18 @@ def pick_device(name: str | torch.device | None) -> torch.device:
     return device
 
 
+def _default_dtype(device: torch.device) -> torch.dtype:
+    if device.type != "cuda":
+        return torch.float32
+    # Before Ampere, torch has only its plain attention for bf16, whose scores would take tens of gigabytes.
+    if torch.cuda.get_device_capability(device) < (8, 0):
+        return torch.float16
+    return torch.bfloat16
+
+
 def pick_dtype(name: str | torch.dtype | None, device: torch.device) -> torch.dtype:
     if name is None:
-        return torch.bfloat16 if device.type == "cuda" else torch.float32
+        return _default_dtype(device)
     dtype = _DTYPES.get(str(name).removeprefix("torch."))
     if dtype is None:
         raise RequestError(f"must be float32, bfloat16 or float16, not {name!r}", "dtype")

@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 # ComfyUI's older spelling, its newer one (which is also LightX2V's), and quanto's, which Wan2GP uses.
 _SCALE = re.compile(r"(.*)\.(?:scale_weight|weight_scale|weight\._scale)")
 # Scales for activations, which are not quantised from a calibration here, and ComfyUI's markers.
-_NOT_WEIGHTS = re.compile(r".*\.(scale_input|input_scale|output_scale|comfy_quant)|scaled_fp8")
+_NOT_WEIGHTS = re.compile(r".*\.(scale_input|input_scale|output_scale|comfy_quant)")
 _COMFY_FORMATS = ("float8_e4m3fn", "float8_e5m2", "int8_tensorwise")
 _COMFY_HARMLESS = {"format", "full_precision_matrix_mult", "per_row", "orig_dtype"}
 _CODE_OF_128 = {"F8_E4M3": 0x70, "F8_E5M2": 0x58}

@@ -135,7 +135,7 @@ class Transformer(WanTransformer3DModel):
     def use_elementwise(self, elementwise: Elementwise) -> None:
         self.elementwise = elementwise
         for block in self.all_blocks():
-            block.elementwise = elementwise
+            cast(Block, block).elementwise = elementwise
 
     def compile_blocks(self, **options: Any) -> None:
         """Compile the tensor-only halves of a block. Attention stays eager, so layers and steps share graphs."""
@@ -167,13 +167,14 @@ class Transformer(WanTransformer3DModel):
         time, modulation = self._embed_time(timesteps, latents.dtype)
 
         if residual and residual.reuse:
+            assert residual.value is not None
             x = x + residual.value
         else:
             rope = rope_table(grid, self.config.attention_head_dim, x.device, start)
             before = x if residual else None
             for layer, block in enumerate(self._layers(context)):
                 x = block(x, modulation, rope, context, attention, Site(grid, layer, step, branch))
-            if residual:
+            if residual and before is not None:
                 residual.value = x - before
 
         shift, scale = (self.scale_shift_table + time[:, :, None]).chunk(2, 2)

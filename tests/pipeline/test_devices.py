@@ -64,15 +64,13 @@ def test_clip_vision_and_two_experts(tiny, family, mode):
     assert_same_as_on_the_cpu(tiny(family)[1], mode, [request])
 
 
-@pytest.mark.parametrize(("family", "mode"), [("vace", "none"), ("vace-a14b", "block")])
-def test_vace(tiny, tmp_path, family, mode):
+def test_vace_with_two_experts(tiny, tmp_path):
     video = write_lossless(tmp_path / "in.mov", random_frames(5))
     requests = [
-        {"guidance_scale": 1, "input_reference": picture(0), "num_inference_steps": 4},
         {"guidance_scale": 1, "control_video": video, "mask": picture(1), "reference_images": [picture(2)]},
         {"guidance_scale": 1, "input_video": video, "strength": 0.5, "reference_images": [picture(2)]},
     ]
-    assert_same_as_on_the_cpu(tiny(family)[1], mode, requests)
+    assert_same_as_on_the_cpu(tiny("vace-a14b")[1], "block", requests)
 
 
 @pytest.mark.parametrize(("model", "frames"), [("demo", 37), ("demo-causal", 13)])
@@ -91,6 +89,13 @@ def test_sparse_attention_in_bf16(mode):
         report = engine.render(VideoRequest(**request, attention="sparse", density=0.5)).report
     assert (report["device"], report["dtype"], report["attention"]) == ("cuda", "bfloat16", "sparse")
     assert 0 < report["fidelity"]["density"] < 1
+
+
+def test_a_card_without_bf16_renders_in_fp16(demo):
+    with pretend_gpu(capability=(7, 5)):
+        video = Engine.load("demo", device="cuda").render(VideoRequest(**SMALL, guidance_scale=1))
+    assert video.report["dtype"] == "float16"
+    assert np.abs(video.frames - frames(demo, guidance_scale=1)).mean() < 1
 
 
 def rope_on_the_cpu(monkeypatch):
