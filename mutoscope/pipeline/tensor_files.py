@@ -35,6 +35,7 @@ class TensorFiles:
     def __init__(self, path: Path, key: str = "") -> None:
         self.path = path
         self._pickles: dict[Path, _Pickle] = {}
+        self._opened: dict[Path, Any] = {}  # opening a safetensors file parses its whole header
         entries = read_header(path)
         if entries is None:
             entries = {}
@@ -50,8 +51,10 @@ class TensorFiles:
         elif entry.offset is not None:
             tensor = _read_gguf(entry, entry.offset)
         else:
-            with reading(entry.file), safe_open(entry.file, "pt", backend="pread") as file:
-                tensor = file.get_tensor(entry.key)
+            with reading(entry.file):
+                if entry.file not in self._opened:
+                    self._opened[entry.file] = safe_open(entry.file, "pt", backend="pread")
+                tensor = self._opened[entry.file].get_tensor(entry.key)
         if entry.third is not None:
             tensor = tensor.chunk(3)[entry.third].clone()
         return tensor.to(dtype or tensor.dtype)
