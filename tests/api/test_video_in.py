@@ -33,7 +33,8 @@ def test_the_openai_sdk_edits_an_upload_and_remixes_a_job(server, tmp_path):
         kept = videos.edit(prompt=BLUE, video=file, extra_body={"strength": 0.02})
         assert np.abs(server.frames(kept.id).astype(int) - frames).mean() < 5
         remixed = videos.remix(kept.id, prompt=BLUE, extra_body={"seed": 1, "num_inference_steps": 8})
-        edited = videos.edit(prompt=BLUE, video={"id": kept.id}, extra_body={"strength": 0.02})
+        # The SDK takes only files as `video`.
+        edited = videos.edit(prompt=BLUE, video=openai.omit, extra_body={"video": {"id": kept.id}, "strength": 0.02})
     server.http.delete(f"/v1/videos/{kept.id}")  # each has its own copy
 
     assert (remixed.remixed_from_video_id, remixed.seconds) == (kept.id, kept.seconds)

@@ -8,6 +8,7 @@ from diffusers import WanVideoToVideoPipeline
 from hypothesis import given
 from hypothesis import strategies as st
 
+from benchmarks.restyle import largest_jump
 from mutoscope import Engine, Progress, RequestError, VideoRequest
 from mutoscope.models.lookup import find_model
 from mutoscope.models.plan import plan_clips
@@ -31,11 +32,6 @@ def source(tmp_path_factory):
 def text_only(demo, monkeypatch):
     monkeypatch.setattr(demo._parts, "spec", dataclasses.replace(demo.spec, image="none"))
     return demo
-
-
-def largest_jump(frames):
-    changes = np.abs(np.diff(frames.astype(float), axis=0)).mean((1, 2, 3))
-    return changes.max() / np.median(changes)
 
 
 # diffusers' pipeline has one transformer. At this strength, only the low-noise expert runs.

@@ -34,8 +34,9 @@ def test_a_later_clip_is_given_several_frames_and_its_part_of_the_control(tiny, 
     carried = np.stack([still.pixels.numpy() for still in clips[1].context])
     assert np.abs(255 * carried - video.frames[8:13]).max() <= 0.5
     pixels = np.concatenate([carried, control[13:] / np.float32(255)])
-    frames = list(torch.from_numpy(pixels).permute(0, 3, 1, 2))
-    mask = [Image.new("RGB", (32, 32), "black" if number < 5 else "white") for number in range(13)]
+    frames = torch.from_numpy(pixels).permute(0, 3, 1, 2)[None]
+    mask = torch.ones_like(frames)
+    mask[:, :5] = 0
     stock = stock_frames(tiny("vace")[0], "a", clips[1].seed, video=frames, mask=mask, num_frames=13, **OPTIONS)
     assert_same(video.frames[13:], stock[5:])
 
