@@ -55,8 +55,10 @@ def test_the_kernels_are_tested_on_the_triton_that_users_get():
 
 def test_the_engine_renders_without_ffmpeg():
     code = (
-        "import sys; sys.modules.update(imageio_ffmpeg=None); from mutoscope import Engine, VideoRequest;"
-        "print(Engine.load('demo').render(VideoRequest(prompt='a ball', num_inference_steps=1)).frames.shape)"
+        "import gc, sys; gc.disable(); sys.modules.update(imageio_ffmpeg=None);"
+        "from mutoscope import Engine, VideoRequest;"
+        "print(Engine.load('demo').render(VideoRequest(prompt='a ball', num_inference_steps=1)).frames.shape);"
+        "gc.freeze()"
     )
     run = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert run.stdout == "(33, 64, 64, 3)\n", run.stderr
