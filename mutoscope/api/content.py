@@ -11,13 +11,14 @@ from fastapi import HTTPException, Response
 from fastapi.responses import StreamingResponse
 
 from mutoscope.media import stills
+from mutoscope.media.formats import FORMATS, stored_name
 from mutoscope.scheduler.records import Job
 from mutoscope.scheduler.storage import Storage, attempt_key
 
 Variant = Literal["video", "thumbnail", "spritesheet", "preview"]
-MEDIA_TYPES = {"video.mp4": "video/mp4", "thumbnail.webp": "image/webp", "spritesheet.jpg": "image/jpeg"}
-_FILES = {
-    "video": "video.mp4",
+MEDIA_TYPES = {f"video{format.suffix}": format.media_type for format in FORMATS.values()}
+MEDIA_TYPES |= {"thumbnail.webp": "image/webp", "spritesheet.jpg": "image/jpeg"}
+_STILLS = {
     "thumbnail": "thumbnail.webp",
     "spritesheet": "spritesheet.jpg",
     "preview": "thumbnail.webp",  # once the job is completed
@@ -33,9 +34,9 @@ def content(
     """A video's bytes are read later, on `threads`."""
     if variant == "preview" and job.status == "in_progress":
         return _preview(storage, job)
-    if job.status != "completed":
+    if not job.has_video:
         raise HTTPException(404, f"{job.id} has no {variant}: its status is {job.status}")
-    name = _FILES[variant]
+    name = _STILLS.get(variant) or stored_name(job.request)
     key = attempt_key(job, name)
     still = None
     try:
@@ -106,7 +107,7 @@ def _draw(storage: Storage, job: Job, name: str) -> bytes:
     """At the first request for it, so that no GPU waits."""
     width, height = map(int, job.output["size"].split("x"))
     draw = stills.thumbnail if name.startswith("thumbnail") else stills.spritesheet
-    with storage.as_file(attempt_key(job, "video.mp4")) as path:
+    with storage.as_file(attempt_key(job, stored_name(job.request))) as path:
         data = draw(path, (width, height), job.output["frames"])
     with suppress(OSError):
         storage.put(attempt_key(job, name), data)

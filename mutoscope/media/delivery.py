@@ -1,12 +1,14 @@
-"""What a request's file will hold, known before anything is rendered."""
+"""What a request's file holds, as against what the model renders. It is known before anything is rendered."""
 
 import math
+from collections.abc import Mapping
 from fractions import Fraction
 from typing import Any, NamedTuple
 
 from mutoscope.errors import RequestError
 from mutoscope.media.formats import FORMATS, MP4, Format
 from mutoscope.media.source import Source
+from mutoscope.report import Report
 from mutoscope.request import ResolvedRequest, VideoRequest
 
 
@@ -76,8 +78,53 @@ def check_stream(request: VideoRequest) -> None:
         raise RequestError(f"a stream is recorded as mp4; {advice}", "output_format")
 
 
-def check_readable(settings: dict[str, Any], job_id: str) -> None:
+def check_readable(settings: Mapping[str, Any], job_id: str) -> None:
     """Before a job's video is extended or restyled."""
     if settings.get("output_format") == "png":
         advice = 'repeat it with {"from": ID, "output_format": "mov"}, and use that job'
         raise RequestError(f"{job_id} is a zip of PNG frames, which is not read as a video; {advice}", "video")
+
+
+def known_cuts(shots: list[dict[str, Any]] | None) -> set[int]:
+    """The frames at which a storyboard's resolved shots begin afresh."""
+    cuts = set()
+    start = 0
+    for shot in shots or ():
+        if shot["cut"] or shot["input_reference"] is not None:
+            cuts.add(start)
+        start += shot["num_frames"]
+    return cuts
+
+
+def sound_field(request: VideoRequest) -> str | None:
+    """The field of the video whose sound is kept: one that is restyled, or painted into."""
+    if request.input_video is not None:
+        return "input_video"
+    if request.control_video is not None and request.mask is not None:
+        return "control_video"
+    return None
+
+
+def interpolated(report: Report, output_rate: Fraction, found_cuts: list[int]) -> Report:
+    """The engine's report, counting frames at the output's rate."""
+    rate = as_rate(report["settings"]["fps"])
+    changed = report.copy()
+    changed["frames"] = retimed_count(report["frames"], rate, output_rate)
+    changed["warnings"] = remaining_warnings(report)
+    changed["interpolation"] = {
+        "fps": float(output_rate),
+        "rendered_frames": report["frames"],
+        "found_cuts": found_cuts,
+    }
+    if "shots" in report:
+        changed["shots"] = []
+        for shot in report["shots"]:
+            start = retimed_count(shot["start"], rate, output_rate)
+            end = retimed_count(shot["start"] + shot["frames"], rate, output_rate)
+            changed["shots"].append({**shot, "start": start, "frames": end - start})
+    return changed
+
+
+def remaining_warnings(report: Report) -> list[str]:
+    """The engine says that it does not interpolate, for those who take its frames as they are."""
+    return [text for text in report["warnings"] if not text.startswith("output_fps is ignored")]

@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import shutil
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -23,7 +24,24 @@ def _partial(path: Path) -> Path:
 def discard_partials(path: Path) -> None:
     """What killed writers of `path` left behind."""
     for partial in path.parent.glob(f"{_partial_prefix(path)}{'[0-9a-f]' * 8}.partial"):
-        partial.unlink(missing_ok=True)
+        discard(partial)
+
+
+def discard(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)
+
+
+@contextmanager
+def scratch(path: Path) -> Iterator[Path]:
+    """A temporary name beside `path`, for a file or a folder. `discard_partials` finds it after a kill."""
+    partial = _partial(path).absolute()
+    try:
+        yield partial
+    finally:
+        discard(partial)
 
 
 @contextmanager
@@ -38,6 +56,24 @@ def atomic(path: Path) -> Iterator[Path]:
         _sync_folder(path.parent)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def replace_folder(new: Path, path: Path) -> None:
+    """Sync the files of `new`, and put it in the place of any folder at `path`."""
+    for name in new.iterdir():
+        with name.open("rb+") as file:
+            os.fsync(file.fileno())
+    _sync_folder(new)
+    with scratch(path) as old:
+        if path.exists():
+            path.rename(old)
+        try:
+            new.rename(path)
+        except BaseException:
+            if old.exists():
+                old.rename(path)
+            raise
+    _sync_folder(path.parent)
 
 
 def make_folder(folder: Path) -> None:

@@ -40,9 +40,9 @@ def raw_input(size: tuple[int, int], fps: float | Fraction) -> Any:
     )
 
 
-def tagged(frames: Any) -> Any:
+def tagged(frames: Any, layout: str = "yuv420p") -> Any:
     frames = frames.filter("scale", out_color_matrix="bt709", out_range="tv", flags=ACCURATE)
-    return frames.filter("format", "yuv420p").filter("setparams", **BT709).filter("setsar", 1)
+    return frames.filter("format", layout).filter("setparams", **BT709).filter("setsar", 1)
 
 
 def encoding(size: tuple[int, int], fps: float, target: str, **options: Any) -> Any:

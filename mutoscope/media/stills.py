@@ -2,6 +2,7 @@
 
 import io
 import math
+import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +41,8 @@ def spritesheet(path: Path, size: tuple[int, int], frames: int) -> bytes:
 
 def _pick(path: Path, numbers: list[int], size: tuple[int, int], longest: int) -> Pixels:
     width, height = (math.ceil(side * min(1, longest / max(size))) for side in size)
+    if _is_zip(path):
+        return _pick_from_zip(path, numbers, width, height)
     wanted = "+".join(f"eq(n,{number})" for number in numbers)
     frames = confined(max_pixels=2 * MAX_SIDE**2)["V:0"].filter("select", wanted)
     frames = frames.filter("scale", width, height, flags=ACCURATE)
@@ -48,6 +51,21 @@ def _pick(path: Path, numbers: list[int], size: tuple[int, int], longest: int) -
     if not data:
         raise OSError("the stored video cannot be decoded")
     return np.frombuffer(data, np.uint8).reshape(-1, height, width, 3)
+
+
+def _is_zip(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(4) == b"PK\x03\x04"
+
+
+def _pick_from_zip(path: Path, numbers: list[int], width: int, height: int) -> Pixels:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            names = archive.namelist()
+            images = (Image.open(archive.open(names[number]), formats=["PNG"]) for number in numbers)
+            return np.stack([stretch(np.asarray(image), width, height) for image in images])
+    except (zipfile.BadZipFile, IndexError):
+        raise OSError("the stored frames cannot be read") from None
 
 
 def stretch(frame: Pixels, width: int, height: int) -> Pixels:

@@ -9,14 +9,16 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from mutoscope.media.images import from_data_url
+from mutoscope.media.footage import file_digest
+from mutoscope.models.downloads import cache_folder
+from mutoscope.models.hub import snapshot_of
 from mutoscope.models.lookup import known_model
 from mutoscope.models.lora_folder import lora_files
+from mutoscope.models.sources import locate
 from mutoscope.models.spec import ModelSpec
 from mutoscope.options import LoadOptions
 from mutoscope.options.files import WEIGHT_SUFFIXES
 from mutoscope.request import VideoRequest
-from mutoscope.values import File
 
 # They change frames, and neither name a file nor start a download.
 REPEATABLE_OPTIONS = {"dtype", "fp8", "decode_dtype", "tiled_decode"}
@@ -30,19 +32,17 @@ def made_with(
     request: VideoRequest,
     loras: Sequence[Path],
     continues: bool = False,
-    steered: bool = False,
 ) -> dict[str, Any]:
-    """`loras` are the files of the request's LoRAs. `steered` says that a prompt was changed on the way."""
+    """`loras` are the files of the request's LoRAs."""
     listed = {path: name for name, path in lora_files(options.lora_dir).items()} if loras else {}
     return {
         "version": _version(),
-        "model": _model_name(spec),
+        "model": model_name(spec),
         "weights": describe_weights(spec, options),
         "options": options.model_dump(include=REPEATABLE_OPTIONS, exclude_defaults=True),
-        "files": {field: content_digest(source, field) for field, source in request._inputs().items()},
+        "files": {field: file_digest(source, field) for field, source in request._inputs().items()},
         "lora": [{"name": listed.get(path, path.name), "digest": weights_digest(path)} for path in loras],
         "continues": continues,
-        "steered": steered,
     }
 
 
@@ -57,7 +57,7 @@ def describe_weights(spec: ModelSpec, options: LoadOptions) -> dict[str, dict[st
     }
 
 
-def _model_name(spec: ModelSpec) -> str | None:
+def model_name(spec: ModelSpec) -> str | None:
     """An alias or a hub id."""
     row = known_model(spec.name) or known_model(spec.origin)
     if row:
@@ -67,18 +67,17 @@ def _model_name(spec: ModelSpec) -> str | None:
     return spec.origin
 
 
-def content_digest(source: File, field: str) -> str | None:
-    """Of an image or a video. None if it cannot be read."""
-    if isinstance(source, str) and source.startswith("data:"):
-        source = from_data_url(source, field)
-    if isinstance(source, bytes):
-        return f"sha256:{hashlib.sha256(source).hexdigest()}"
-    path = Path(os.path.expanduser(source))
-    with suppress(OSError, ValueError):
-        if path.is_file():
-            with path.open("rb") as file:
-                return f"sha256:{hashlib.file_digest(file, 'sha256').hexdigest()}"
-    return None
+def is_downloaded(spec: ModelSpec, options: LoadOptions) -> bool:
+    """Whether each of its parts is on disk. The hub is not asked."""
+    sources = locate(spec, options)
+    for source, name in filter(None, [*sources.components.values(), *sources.loras, sources.merged_lora]):
+        folder = Path(source)
+        if not folder.is_absolute():
+            folder = snapshot_of(cache_folder() / f"models--{source.replace('/', '--')}")
+        path = folder / name
+        if not (path.is_file() or any(file.name != "config.json" for file in path.glob("*"))):
+            return False
+    return True
 
 
 def weights_digest(path: Path) -> str | None:

@@ -1,4 +1,4 @@
-"""One claim on one job, from the first step to the stored MP4."""
+"""One claim on one job, from the first step to the stored video."""
 
 import functools
 import logging
@@ -14,6 +14,9 @@ from mutoscope.control import Control
 from mutoscope.engine import Engine
 from mutoscope.errors import ModelError, RenderError, RequestError, explain
 from mutoscope.events import ClipDone, Event, Frames, Pixels, Preview, Progress
+from mutoscope.media.containers import repack
+from mutoscope.media.formats import MP4, stored_name
+from mutoscope.media.notes import notes_of
 from mutoscope.media.stills import encode
 from mutoscope.rendering import render_to_file
 from mutoscope.report import Report
@@ -52,7 +55,7 @@ class Attempt:
         log.info("%s started, attempt %d", job.id, job.attempts)
         try:
             with tempfile.TemporaryDirectory(dir=self._scratch) as folder:
-                path = Path(folder, "video.mp4")
+                path = Path(folder, stored_name(job.request))
                 report = self._render(path)
                 self._store(path)
         except Exception as error:
@@ -64,6 +67,11 @@ class Attempt:
             self._storage.remove(attempt_key(job))
         return failure
 
+    def end_stream(self) -> None:
+        """From any thread: a stream ends where it stands, and keeps its recording. Other jobs go on."""
+        if self._job.stream:
+            self._control.stop()
+
     def tidy(self) -> None:
         job = self._backend.jobs.get(self._job.id)
         with suppress(OSError):
@@ -74,6 +82,8 @@ class Attempt:
 
     def _render(self, path: Path) -> Report:
         with job_request(self._backend, self._job) as request:
+            if not self._backend.settings.embed_settings:
+                request = request.model_copy(update={"embed_settings": False})
             report = self._render_request(request, path)
         report["settings"] = stored_request(self._job)._settings()  # which names no file of this machine
         return report
@@ -84,7 +94,9 @@ class Attempt:
             with dial_back(self._job.id, self._job.token, self._job.stream, self._control) as broadcast:
                 self._broadcast = broadcast
                 broadcast.begin_block()
-                return render(resume=False, writer=broadcast.writer)
+                report = render(resume=False, writer=broadcast.writer)
+            repack(path, path, MP4, notes_of(report))
+            return report
         with job_continuation(self._backend, self._job, self._engine.spec) as continuation:
             return render(extend=continuation, resume=self._clips(request), preview_interval=_PREVIEW_INTERVAL)
 
@@ -120,12 +132,21 @@ class Attempt:
         if time.monotonic() - self._progress_written < interval:
             return
         percent = min(99, int(100 * self._progress.fraction))
+        columns = {}
+        if self._broadcast and self._broadcast.output:
+            columns["output"] = self._broadcast.output
         try:
-            if not self._backend.jobs.advance(self._job, self._progress.stage, percent):
-                self._control.cancel()
+            if not self._backend.jobs.advance(self._job, self._progress.stage, percent, **columns):
+                self._give_up()
         except SQLAlchemyError as error:  # the render is worth more than its progress figure
             log.warning("%s goes on without the database: %s", self._job.id, str(error).partition("\n")[0])
         self._progress_written = time.monotonic()
+
+    def _give_up(self) -> None:
+        if self._job.stream:
+            self._control.stop()  # what has been made so far is kept
+        else:
+            self._control.cancel()
 
     def _store(self, path: Path) -> None:
         assert self._last_frame is not None

@@ -1,0 +1,143 @@
+"""MP4, WebM and MOV: the picture is encoded as it comes, and its sound and notes join it at the end."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from fractions import Fraction
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import ffmpeg
+
+from mutoscope.errors import RenderError
+from mutoscope.events import Pixels
+from mutoscope.media.files import atomic, scratch
+from mutoscope.media.formats import MOV, MP4, WEBM, Format
+from mutoscope.media.mp4 import H264, Write, feeding, raw_input, tagged
+from mutoscope.media.notes import Notes
+from mutoscope.media.source import DECODE_SECONDS, Source, confined, run
+
+Options = dict[str, Any]  # for ffmpeg's output
+LONG_SECONDS = 12 * DECODE_SECONDS  # the limit for a pass that encodes all of a user's video
+
+
+class _Codecs(NamedTuple):
+    layout: str
+    picture: Options
+    container: Options
+    copied_sound: tuple[str, ...]  # which the container takes as it is
+    sound: Options  # for any other
+
+
+_AAC = {"acodec": "aac", "audio_bitrate": "192k"}
+_CODECS = {
+    MP4: _Codecs(
+        "yuv420p", H264, {"movflags": "+faststart"}, ("aac", "mp3", "ac3", "eac3", "alac", "opus", "flac"), _AAC
+    ),
+    # At equal quality, libvpx's `good` mode saves a quarter of the bytes, and takes six times as long.
+    WEBM: _Codecs(
+        "yuv420p",
+        {"vcodec": "libvpx-vp9", "crf": 15, "b:v": 0, "deadline": "realtime", "cpu-used": 6, "row-mt": 1},
+        {"fflags": "+bitexact", "cues_to_front": 1},
+        ("opus", "vorbis"),
+        {"acodec": "libopus", "audio_bitrate": "192k"},
+    ),
+    # QuickTime's own comment holds at most 64 KiB.
+    MOV: _Codecs(
+        "yuv422p10le",
+        {"vcodec": "prores_aw", "profile:v": 3, "vendor": "apl0"},
+        {"movflags": "+faststart+use_metadata_tags"},
+        ("aac", "alac", "pcm_s16le", "pcm_s16be", "pcm_s24le", "pcm_s24be"),
+        {"acodec": "pcm_s24le"},
+    ),
+}
+
+
+class Sound(NamedTuple):
+    source: Source
+    seconds: float  # from its first frame
+    input: Any = None  # where the picture comes from the same file
+
+
+@contextmanager
+def container_writer(
+    path: Path,
+    format: Format,
+    size: tuple[int, int],
+    rate: Fraction,
+    notes: Notes | None = None,
+    sound: Source | None = None,
+    like: Source | None = None,
+) -> Iterator[Write]:
+    """`sound` is cut to the picture's length. `like` gives the pixels' shape, and what their values mean."""
+    count = 0
+    with scratch(path) as encoded:
+        frames = _in_yuv(raw_input(size, rate), format, like)
+        with feeding(frames.output(f"file:{encoded}", format=format.name, **_CODECS[format].picture)) as encode:
+
+            def write(frames: Pixels) -> None:
+                nonlocal count
+                encode(frames)
+                count += len(frames)
+
+            yield write
+        track = Sound(sound, min(sound.seconds, float(count / rate))) if sound else None
+        repack(encoded, path, format, notes() if notes else None, track)
+
+
+def _in_yuv(frames: Any, format: Format, like: Source | None) -> Any:
+    layout = _CODECS[format].layout
+    if like is None:
+        return tagged(frames, layout)
+    if format == MP4 and any(side % 2 for side in like.size):
+        layout = "yuv444p"  # H.264 has no odd sizes in 4:2:0
+    meaning = {tag: like.colour[tag] for tag in ("color_primaries", "color_trc") if like.colour[tag] != "unknown"}
+    return tagged(frames, layout).filter("setparams", **meaning).filter("setsar", str(like.aspect))
+
+
+def repack(encoded: Path, path: Path, format: Format, notes: str | None, sound: Sound | None = None) -> None:
+    """Write a picture that we encoded to `path`, as it is. They may be the same file."""
+    picture = ffmpeg.input(f"file:{encoded}", format=format.name)["v"]
+    with atomic(path) as partial:
+        assemble(partial, format, picture, {"vcodec": "copy"}, sound, notes)
+
+
+def assemble(
+    target: Path, format: Format, picture: Any, options: Options, sound: Sound | None, notes: str | None
+) -> None:
+    """Of the inputs' own metadata, nothing is kept."""
+    options = options | _CODECS[format].container | {"format": format.name, "map_chapters": -1}
+    with scratch(target) as tags:
+        # In a file, since a storyboard's notes can be longer than a command line may be.
+        escaped = re.sub(r"[=;#\\\n]", r"\\\g<0>", notes or "")
+        tags.write_text(f";FFMETADATA1\ncomment={escaped}\n", encoding="utf-8", newline="\n")
+        streams = [ffmpeg.input(f"file:{tags}", format="ffmetadata")["v?"], picture]
+        options |= {"map_metadata:g": "0:g", "map_metadata:s": -1}
+        if sound and sound.source.sound:
+            original = sound.input or confined(itsoffset=-sound.source.start)
+            streams.append(original["a:0"])
+            options |= _sound_options(format, sound)
+        graph = ffmpeg.output(*streams, f"file:{target.absolute()}", **options)
+        if sound:
+            run_on(graph, sound.source)
+        else:
+            with feeding(graph):
+                pass
+
+
+def _sound_options(format: Format, sound: Sound) -> Options:
+    end = f"{sound.seconds:.6f}"
+    if sound.source.sound in _CODECS[format].copied_sound:
+        # Despite its name, this filter only drops whole packets here.
+        return {"acodec": "copy", "bsf:a": rf"noise=amount=0:drop=gte(pts*tb\,{end})"}
+    filters = f"atrim=end={end}"
+    if format == WEBM:
+        filters += ",aformat=channel_layouts=mono|stereo|5.1|7.1"  # Opus refuses most others
+    return _CODECS[format].sound | {"af": filters}
+
+
+def run_on(graph: Any, source: Source) -> None:
+    result = run(graph, source.path, LONG_SECONDS)
+    if result.returncode:
+        reason = result.stderr.decode(errors="replace").strip()[:500]
+        raise RenderError(f"ffmpeg could not join the video: {reason}", "encoding_failed")
