@@ -7,6 +7,7 @@ from datetime import timedelta
 from rich.progress import Progress, TaskID
 
 from mutoscope.batch.plan import Item
+from mutoscope.logs import printable
 from mutoscope.request import rough_work
 
 log = logging.getLogger(__name__)
@@ -28,7 +29,7 @@ class Bars:
     def describe(self, item: Item, stage: str) -> None:
         if item.output not in self._tasks:
             self._tasks[item.output] = self._display.add_task("", total=1)
-        self._display.update(self._tasks[item.output], description=f"{item.output[:40]}: {stage[:40]}")
+        self._display.update(self._tasks[item.output], description=printable(f"{item.output[:40]}: {stage[:40]}"))
 
     def advance(self, item: Item, stage: str, fraction: float) -> None:
         if self._began is None:

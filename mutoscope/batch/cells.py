@@ -41,6 +41,8 @@ def interpret(row: Row, folder: Path, extras: Container[str] = ()) -> Cells:
         if value in (None, "", []):
             continue
         field = field_for(column)
+        if field == "metadata" and not _is_object(value):  # a data set's own remarks
+            field = None
         if field is None or (field not in PROMPT_NAMES and column.strip() in extras):
             found.extra[column.strip()] = value
         elif field in columns:
@@ -67,6 +69,10 @@ def _settle_prompt(found: Cells, columns: dict[str, str]) -> None:
         found.extra[columns[name]] = found.fields.pop(name)
 
 
+def _is_object(value: Any) -> bool:
+    return isinstance(value, dict) or (isinstance(value, str) and value.startswith("{"))
+
+
 def _stripped(cell: Any) -> Any:
     return cell.strip() if isinstance(cell, str) else cell
 
@@ -81,17 +87,25 @@ def _value(field: str, value: Any, folder: Path) -> Any:
         return _items(value, _LORA_SEPARATOR)
     if field == "shots":
         return [_shot(number, item, folder) for number, item in enumerate(_items(value, r"\|"), 1)]
+    if field == "reference_images":
+        return [_file(_stripped(item), folder) for item in _items(value, r"[|\n]")]
     if kind == "list":
         return [_stripped(item) for item in _items(value, r"\|")]
     if kind == "text" and type(value) in (int, float):
         return str(value)
     if not isinstance(value, str):
         return value
-    if kind == "file" and not re.match("data:|https?://", value):
-        return str(beside(value, folder))
+    if kind == "file":
+        return _file(value, folder)
     if kind == "choice":
-        return value.lower()
+        return value.lower().removeprefix(".")  # a format may be written as its extension
     return value
+
+
+def _file(name: Any, folder: Path) -> Any:
+    if isinstance(name, str) and not re.match("data:|https?://", name):
+        return str(beside(name, folder))
+    return name
 
 
 def _shot(number: int, item: Any, folder: Path) -> Any:

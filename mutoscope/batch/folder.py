@@ -14,7 +14,8 @@ from mutoscope.batch.manifest import NAME, Manifest, Record, file_digest
 from mutoscope.batch.names import short_digest
 from mutoscope.batch.plan import Item
 from mutoscope.errors import RequestError
-from mutoscope.media.files import PARTIAL_NAME, make_folder, prepare_output
+from mutoscope.media.files import PARTIAL_NAME, discard, make_folder, prepare_output
+from mutoscope.media.formats import format_of
 
 _WORK = ".mutoscope"
 _RENDER_FACTS = ("timings", "fidelity", "warnings", "device", "video_id")  # which go with a video that is copied
@@ -32,7 +33,7 @@ class Folder:
 
     def staging(self, item: Item) -> Path:
         """Where its video is written first."""
-        return self.path / _WORK / f"{short_digest(item.output + item.digest, 24)}.mp4"
+        return self.path / _WORK / f"{short_digest(item.output + item.digest, 24)}{format_of(item.settings).suffix}"
 
     def missing(self) -> list[Item]:
         """What has to be rendered. A video that is here under another name, after rows have moved, is copied."""
@@ -112,8 +113,8 @@ class Folder:
 
     def close(self) -> None:
         """Also after Ctrl-C."""
-        self._manifest.compact(self._items)
-        sheet.write(self.path, [(item, self._latest(item)) for item in self._items])
+        earlier = self._manifest.compact(self._items)
+        sheet.write(self.path, [(item, self._latest(item)) for item in self._items], earlier)
 
     def _latest(self, item: Item) -> Record | None:
         """How the last try at these settings ended."""
@@ -147,5 +148,5 @@ def open_folder(path: Path, items: list[Item]) -> Iterator[Folder]:
 
 def _sweep(work: Path) -> None:
     for path in work.iterdir():
-        if re.fullmatch(rf"[0-9a-f]{{24}}\.mp4|{PARTIAL_NAME}", path.name):
-            path.unlink(missing_ok=True)
+        if re.fullmatch(rf"[0-9a-f]{{24}}\.\w+|{PARTIAL_NAME}", path.name):
+            discard(path)

@@ -14,9 +14,10 @@ from pathlib import Path
 from typing import Any
 
 from mutoscope.batch.plan import Item
+from mutoscope.batch.resolving import LABELS
 from mutoscope.errors import RequestError
 from mutoscope.media.files import atomic
-from mutoscope.request import IMAGES
+from mutoscope.request import FIELDS, FILES
 
 VERSION = 1
 NAME = "manifest.jsonl"
@@ -36,6 +37,7 @@ class Manifest:
         self._history: dict[str, list[Record]] = defaultdict(list)
         for record in self._read():
             self._history[record["output"]].append(record)
+        self.later_fields = self._later_fields()
 
     def _read(self) -> list[Record]:
         if not self._path.exists():
@@ -62,6 +64,16 @@ class Manifest:
 
     def predates_storyboards(self) -> bool:
         return any("shots" not in record for record in self._records())
+
+    def _later_fields(self) -> set[str]:
+        """Those that came after the folder was begun. A line names every field that its writer knew."""
+        older = [record for record in self._records() if not record.keys() >= FIELDS.keys()]
+        if not older:
+            return set()
+        return FIELDS.keys() - {"shots", *itertools.chain.from_iterable(older)}
+
+    def has_name_ending(self, ending: str) -> bool:
+        return any(output.lower().endswith(ending) for output in self._history)
 
     def _records(self) -> Iterator[Record]:
         return itertools.chain.from_iterable(self._history.values())
@@ -98,12 +110,13 @@ class Manifest:
         return bool(self.holding(output)) or (path.stat().st_size < longest and _is_torn_mp4(path))
 
     def add(self, item: Item, status: str, **facts: Any) -> None:
+        settings = _without_file_data(item.settings)
         record = {
             "version": VERSION,
             "output": item.output,
             "status": status,
             "source": item.where,
-            **_without_image_data(item.settings),
+            **{name: value for name, value in settings.items() if value is not None or name not in self.later_fields},
             "extra": item.extra,
             "digest": item.digest,
             "error": None,
@@ -118,8 +131,8 @@ class Manifest:
             os.fsync(file.fileno())
         self._history[item.output].append(record)
 
-    def compact(self, items: list[Item]) -> None:
-        """One line for each video, in the plan's order, after the lines that still vouch for an older file."""
+    def compact(self, items: list[Item]) -> list[Record]:
+        """One line for each video, in the plan's order, after those that vouch for older files, which it returns."""
         unplanned = self._history.keys() - {item.output for item in items}
         older = [record for record in map(self.holding, unplanned) if record]
         current = []
@@ -127,7 +140,8 @@ class Manifest:
             latest = self.latest(item.output)
             if latest is None:
                 continue
-            current.append(latest | {"source": item.where, "extra": item.extra})
+            labels = {name: item.settings[name] for name in LABELS if name in latest or item.settings[name]}
+            current.append(latest | labels | {"source": item.where, "extra": item.extra})
             if len(self._history[item.output]) > 1:
                 held = self.holding(item.output)
                 if held and held is not latest:
@@ -135,18 +149,24 @@ class Manifest:
         older.sort(key=lambda record: record["output"])
         with atomic(self._path) as partial:
             partial.write_bytes(b"".join(map(_line, older + current)))
+        return older
 
 
 def _begins_as_ours(line: bytes) -> bool:
     return _START.startswith(line.strip(b"\0")[: len(_START)])
 
 
-def _without_image_data(settings: dict[str, Any]) -> dict[str, Any]:
-    inline = [field for field in IMAGES if str(settings.get(field)).startswith("data:")]
-    settings = settings | dict.fromkeys(inline, "data:")
+def _without_file_data(settings: dict[str, Any]) -> dict[str, Any]:
+    settings = settings | {field: _shortened(settings[field]) for field in FILES if field in settings}
     if settings.get("shots"):
-        settings["shots"] = [_without_image_data(shot) for shot in settings["shots"]]
+        settings["shots"] = [_without_file_data(shot) for shot in settings["shots"]]
     return settings
+
+
+def _shortened(file: Any) -> Any:
+    if isinstance(file, list):
+        return [_shortened(item) for item in file]
+    return "data:" if str(file).startswith("data:") else file
 
 
 def _line(record: Record) -> bytes:

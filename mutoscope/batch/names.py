@@ -7,10 +7,12 @@ import string
 import sys
 import tempfile
 import unicodedata
+from collections.abc import Callable
 from pathlib import Path, PurePath
 from typing import Any
 
 from mutoscope.errors import RequestError
+from mutoscope.media.formats import BY_SUFFIX, MP4, PNG, Format
 
 _CONTROLS = r"\x00-\x1f\x7f-\x9f\u2028\u2029"
 _DIRECTIONS = r"\u061c\u200e\u200f\u202a-\u202e\u2066-\u2069"  # which make a name show as another
@@ -72,10 +74,15 @@ def tells_case_apart(folder: Path) -> bool:
 
 
 class Template:
-    def __init__(self, text: str) -> None:
+    def __init__(self, text: str, was_written: Callable[[str], bool] = lambda ending: False) -> None:
+        """`was_written` says whether the folder has a name with that ending, as 0.2 wrote `.gif.mp4` for `.gif`."""
         self._text = text.replace("\\", "/")
-        if not text.lower().endswith(".mp4"):
-            self._text += ".mp4"
+        self.format: Format | None = None  # that its extension names
+        for suffix, format in BY_SUFFIX.items():
+            if text.lower().endswith(suffix) and (suffix == ".mp4" or not was_written(f"{suffix}.mp4")):
+                self.format = format
+        if self.format == PNG:  # a batch's frames are zipped, so that each video is one file
+            self._text = self._text[:-4] + PNG.suffix
         try:
             parts = list(string.Formatter().parse(self._text))
         except ValueError as error:
@@ -92,9 +99,14 @@ class Template:
         if illegal:
             raise RequestError(f"{illegal[0]!r} is not legal in a file name on Windows", "name")
 
-    def fill(self, values: dict[str, Any]) -> str:
+    def fill(self, values: dict[str, Any], format: Format = MP4) -> str:
+        if self.format not in (None, format):
+            raise RequestError(
+                f"is {format.name}, but --name ends in another extension; leave that off", "output_format"
+            )
+        text = self._text if self.format else self._text + format.suffix
         try:
-            name = self._text.format_map({field: safe(values[field]) for field in self.fields})
+            name = text.format_map({field: safe(values[field]) for field in self.fields})
         except KeyError as error:
             raise RequestError(f"this row has no {error}; it has {', '.join(values)}", "name") from None
         except ValueError as error:

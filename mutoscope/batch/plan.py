@@ -14,16 +14,21 @@ from pydantic import ValidationError
 
 from mutoscope.batch.cells import Cells, interpret
 from mutoscope.batch.names import Template, folded, safe, short_digest, slug
-from mutoscope.batch.resolving import Resolver
+from mutoscope.batch.resolving import LABELS, Resolver
 from mutoscope.batch.rows import PROMPT_NAMES, Row, field_for
 from mutoscope.errors import ModelError, RequestError
+from mutoscope.media.formats import MP4, format_of
 from mutoscope.models.spec import ModelSpec
 from mutoscope.request import IMAGES, VideoRequest, nearest_field, problems
 
 log = logging.getLogger(__name__)
 _IMAGE_NAME = re.compile(r"\.(png|jpe?g|webp|avif|hei[cf]|bmp|tiff?)$", re.I)
 # A row that sets one of a group overrides a flag for any of it.
-_RIVALS = ({"size", "width", "height"}, {"seconds", "num_frames"})
+_RIVALS = (
+    {"size", "width", "height"},
+    {"seconds", "num_frames"},
+    {"output_fps", "enable_frame_interpolation", "frame_interpolation_exp"},
+)
 _GIVEN_BY_SHOTS = {"prompts", "seconds", "num_frames", *IMAGES}
 
 
@@ -112,9 +117,10 @@ class Planner:
 
         items = []
         prompt_key = self._on_disk(safe(request.prompt))
+        labels = {name: getattr(request, name) for name in LABELS}
         for sample in range(self.samples):
             seed = (first_seed + sample) % 2**64
-            settings = shared | {"prompt": request.prompt, "prompts": request.prompts, "seed": seed}
+            settings = shared | labels | {"prompt": request.prompt, "prompts": request.prompts, "seed": seed}
             naming = {
                 "slug": slug(request.prompt),
                 "id": short_digest(f"{identity} {repeat} {sample}", 10),
@@ -123,7 +129,7 @@ class Planner:
                 "index": self._videos_seen[prompt_key],
             }
             self._videos_seen[prompt_key] += 1
-            output = self.template.fill(settings | cells.extra | naming)
+            output = self.template.fill(settings | cells.extra | naming, format_of(settings))
             digest = short_digest(json.dumps([shared_digest, request.prompt, request.prompts, seed]), 32)
             items.append(Item(where, output, settings, cells.extra, digest))
         return items
@@ -136,13 +142,17 @@ class Planner:
         if "shots" in fields:
             overridden |= _GIVEN_BY_SHOTS
         defaults = {name: value for name, value in self.defaults.items() if name not in overridden}
+        named = self.template.format
+        if named and named != MP4:
+            defaults.setdefault("output_format", named.name)
         return VideoRequest.model_validate(defaults | fields)
 
 
 def _identity(request: VideoRequest, fields: dict[str, Any]) -> str:
     """A row is known by what it says and not by where it stands, so that rows can be inserted and reordered."""
-    names = {field: Path(str(source)).name[-200:] for field, source in request._images().items()}
-    own = request._with_images(names).model_dump(mode="json", include=fields.keys() | {"prompt", "prompts"})
+    names = {field: Path(str(source)).name[-200:] for field, source in request._inputs().items()}
+    said = (fields.keys() | {"prompt", "prompts"}) - set(LABELS)
+    own = request._with_inputs(names).model_dump(mode="json", include=said)
     return json.dumps(own, sort_keys=True)
 
 
@@ -151,7 +161,9 @@ def _warn_of_extra(column: str, value: Any) -> None:
     meant = nearest_field(column.replace(" ", "_"))
     if meant == "shots" and not isinstance(value, list):  # a shot list's own column, "Shot"
         meant = None
-    if field and field not in PROMPT_NAMES:
+    if field == "metadata":
+        advice = "To set that field, write a JSON object, in a folder that has not had this column."
+    elif field and field not in PROMPT_NAMES:
         advice = f"That is as when this folder was begun; in another, it sets {field!r}."
     elif meant:
         advice = f"Did you mean {meant!r}?"

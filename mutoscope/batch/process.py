@@ -14,6 +14,7 @@ from mutoscope.extend.folder import ClipFolder
 from mutoscope.logs import start_logging
 from mutoscope.rendering import render_to_file
 from mutoscope.request import ResolvedRequest
+from mutoscope.settings import load_settings
 from mutoscope.startup import import_engine
 from mutoscope.worker.pool import Message, Parent
 
@@ -37,6 +38,8 @@ class BatchProcess:
             return
         try:
             request = ResolvedRequest.model_validate(order["settings"])
+            if request.embed_settings is None and not load_settings().embed_settings:
+                request = request.model_copy(update={"embed_settings": False})
             report = render_to_file(engine, request, order["path"], on_event=self._report_progress)
             ClipFolder.beside(Path(order["path"])).clear()  # a storyboard's would stay, and are large
             self._parent.answer(report=report)

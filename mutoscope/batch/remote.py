@@ -9,6 +9,7 @@ from mutoscope.batch.bars import Bars
 from mutoscope.batch.folder import Folder
 from mutoscope.batch.names import short_digest
 from mutoscope.batch.plan import Item
+from mutoscope.batch.resolving import AS_IF_UNSET, LABELS
 from mutoscope.client import Client
 from mutoscope.errors import RequestError, ServerError
 from mutoscope.models.lookup import known_model
@@ -76,7 +77,10 @@ class RemoteBatch:
 
     def _create(self, item: Item) -> str:
         """The key finds the job again after either side has restarted. One that has failed is passed over."""
-        key = short_digest(f"{self._folder.path.resolve()} {item.output} {item.digest} {item.settings['priority']}", 40)
+        facts = [self._folder.path.resolve(), item.output, item.digest, item.settings["priority"]]
+        # These change the body, and not the digest.
+        facts += [item.settings[name] for name in (*LABELS, *AS_IF_UNSET) if item.settings[name] is not None]
+        key = short_digest(" ".join(map(str, facts)), 40)
         for attempt in itertools.count():
             video = self._client.create(idempotency_key=f"batch-{key}-{attempt}", **item.settings)
             if video.status not in ("failed", "cancelled"):

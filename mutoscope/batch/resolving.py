@@ -1,6 +1,5 @@
 """A row's full settings, and the digest by which a finished video is known to be still right."""
 
-import hashlib
 import json
 from collections.abc import Callable
 from pathlib import Path
@@ -9,16 +8,19 @@ from typing import Any, NamedTuple
 from mutoscope.batch.cells import beside
 from mutoscope.batch.names import short_digest
 from mutoscope.errors import ModelError, RequestError
+from mutoscope.media.delivery import plan_delivery
 from mutoscope.media.files import stamp
-from mutoscope.media.images import image_bytes
+from mutoscope.media.footage import file_digest
 from mutoscope.models.lora_folder import find_lora, lora_at
 from mutoscope.models.resolve import resolve
 from mutoscope.models.spec import ModelSpec
 from mutoscope.options import LoadOptions
 from mutoscope.request import VideoRequest
 
-_PER_VIDEO = {"prompt", "prompts", "seed"}  # resolving leaves these as they are, and the planner digests them
+LABELS = ("user", "metadata")  # they go with a video, and do not change it
+_PER_VIDEO = {"prompt", "prompts", "seed", *LABELS}  # resolving leaves these as they are, for the planner
 _NOT_DIGESTED = {*_PER_VIDEO, "priority"}
+AS_IF_UNSET = {"output_format": "mp4", "embed_settings": True}
 # The fields of the manifest's first version count with their resolved values. Any other counts only where it was
 # asked for, so that a new field never makes a finished batch render again. Never add to this list.
 _ALWAYS_DIGESTED = {
@@ -79,7 +81,7 @@ class Resolver:
         self._remote = remote
         self._engine = engine
         self._results: dict[str, Resolved | Exception] = {}
-        self._image_digests: dict[Any, str] = {}
+        self._file_digests: dict[Any, str] = {}
 
     def resolve(self, request: VideoRequest) -> Resolved:
         key = f"{len(request.prompts)} {request.model_dump_json(exclude=_PER_VIDEO)}"
@@ -97,10 +99,12 @@ class Resolver:
         spec = self._find_spec(request.model)
         resolved = resolve(spec, request.model_copy(update={"model": None}))
         settings = resolved.model_dump(mode="json")
-        images = {field: self._image_digest(source) for field, source in request._images().items()}
-        asked_for = request.model_dump(exclude_defaults=True).keys()
+        plan_delivery(resolved)  # refuses what the format cannot hold
+        files = {field: self._file_digest(source, field) for field, source in request._inputs().items()}
+        asked_for = request.model_dump(exclude_defaults=True).keys() | {"output_fps"}  # which has other names
+        asked_for -= {field for field, usual in AS_IF_UNSET.items() if settings[field] == usual}
         digested = (_ALWAYS_DIGESTED | asked_for) - _NOT_DIGESTED
-        facts = resolved._with_images(images).model_dump(mode="json", include=digested, exclude_none=True)
+        facts = resolved._with_inputs(files).model_dump(mode="json", include=digested, exclude_none=True)
         if request.lora and not self._remote:
             paths = [self._find_lora(lora.name) for lora in request.lora]
             pairs = list(zip(settings["lora"], paths, strict=True))
@@ -108,10 +112,10 @@ class Resolver:
             settings["lora"] = [lora | {"name": str(path.absolute())} for lora, path in pairs]
         return Resolved(settings, short_digest(json.dumps([facts, self._engine], sort_keys=True), 32))
 
-    def _image_digest(self, source: Any) -> str:
-        if source not in self._image_digests:
-            self._image_digests[source] = hashlib.sha256(image_bytes(source, "image")).hexdigest()
-        return self._image_digests[source]
+    def _file_digest(self, source: Any, field: str) -> str:
+        if source not in self._file_digests:
+            self._file_digests[source] = file_digest(source, field).removeprefix("sha256:")
+        return self._file_digests[source]
 
     def _find_lora(self, name: str) -> Path:
         return lora_at(beside(name, self._folder)) or find_lora(name, self._lora_dir, paths=True)

@@ -3,7 +3,9 @@
 import functools
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from mutoscope.request import FIELDS
@@ -17,6 +19,7 @@ class Row(NamedTuple):
     problem: str | None = None
 
 
+@functools.lru_cache(4096)
 def _squeezed(name: str) -> str:
     """Without case, spacing, or the colon or star that ends a form's label."""
     plain = unicodedata.normalize("NFKC", name).lower()
@@ -27,12 +30,27 @@ def _squeezed(name: str) -> str:
 _COLUMNS = {_squeezed(facts.flag): field for field, facts in FIELDS.items() if facts.flag}
 _COLUMNS |= {_squeezed(name): name for name in (*FIELDS, *PROMPT_NAMES)}
 _COLUMNS[_squeezed("image_path")] = "input_reference"  # FastVideo's
+_hidden: ContextVar[Collection[str]] = ContextVar("hidden fields", default=())
 
 
-@functools.lru_cache(4096)
+@contextmanager
+def hiding(fields: Collection[str]) -> Iterator[None]:
+    """Read as a version that lacked these fields did. Every guess at a file's layout goes by the names it knows."""
+    token = _hidden.set(fields)
+    try:
+        yield
+    finally:
+        _hidden.reset(token)
+
+
 def field_for(column: str) -> str | None:
     """The request field, or the other name for the prompt, that a column stands for."""
-    return _COLUMNS.get(_squeezed(column))
+    field = _COLUMNS.get(_squeezed(column))
+    return None if field in _hidden.get() else field
+
+
+def is_hidden(column: str) -> bool:
+    return _COLUMNS.get(_squeezed(column)) in _hidden.get()
 
 
 def could_be_header(names: Sequence[object]) -> bool:

@@ -8,7 +8,7 @@ from typing import Any, cast
 
 import yaml
 
-from mutoscope.batch.rows import Row, field_for, holds_prompts
+from mutoscope.batch.rows import Row, field_for, holds_prompts, is_hidden
 from mutoscope.errors import RequestError
 
 log = logging.getLogger(__name__)
@@ -17,6 +17,7 @@ _LINES_OF_ARRAYS = re.compile(r"\s*\[[^\n]*\][ \t]*\n\s*\[")
 _ENDS_A_LINE_OF_OBJECTS = re.compile(r"[^\n]*+\s*+(?:(?<=\n)\{|\Z)")
 _HINT = "Indent with spaces, and quote a prompt that holds a colon"
 _MAX_NODES = 2_000_000  # aliases can make a small file enormous
+_NEVER_ROWS = ("lora", "reference_images")
 _NULLS = ("", "~", "null", "Null", "NULL")
 
 
@@ -175,7 +176,8 @@ def _rows(where: str, item: Any) -> list[Row]:
 
 def _key_of_rows(mapping: _Pairs) -> str | None:
     """`prompts` with plain texts is no such key: it is one chained video."""
-    lists = {key: items for key, items in mapping.items() if isinstance(items, list) and field_for(key) != "lora"}
+    candidates = {key: items for key, items in mapping.items() if field_for(key) not in _NEVER_ROWS}
+    lists = {key: items for key, items in candidates.items() if isinstance(items, list)}
     keys = [key for key, items in lists.items() if any(map(_is_row, items))]
     if not keys and not _has_prompts(mapping):
         keys = list(lists)
@@ -201,6 +203,8 @@ def _unwrapped(mapping: _Pairs, key: str) -> list[Row]:
     """Fields beside the list, or under `defaults`, apply to each row."""
     shared = [(name, value) for name, value in mapping.items() if name != key and field_for(name)]
     shared += _defaults(mapping)
+    for name in filter(is_hidden, mapping.keys() - {key}):
+        log.warning("%r is ignored, as when this folder was begun. To use it, put it under `defaults`.", name)
     rows = []
     for number, item in enumerate(mapping[key], 1):
         where = f"item {number} of {key!r}"

@@ -15,11 +15,15 @@ from mutoscope.errors import RequestError
 if TYPE_CHECKING:
     from mutoscope.batch.bars import Bars
     from mutoscope.batch.folder import Folder
+    from mutoscope.batch.manifest import Manifest
     from mutoscope.batch.plan import Item, Planner
     from mutoscope.models.spec import ModelSpec
 
 log = logging.getLogger(__name__)
-_NAME_HELP = "A template, from {prompt}, {slug}, {id}, {index}, {sample}, {row}, any field or any column."
+_NAME_HELP = (
+    "A template, from {prompt}, {slug}, {id}, {index}, {sample}, {row}, any field or any column. "
+    "An extension sets the format."
+)
 
 
 @with_flags(fields=without(REQUEST, "shots"), engine=DEVICES | ENGINE)
@@ -32,7 +36,7 @@ def batch(
         bool, typer.Option("--dry-run", help="Print each planned video as JSON, and load no weights.")
     ] = False,
     samples: Annotated[int, typer.Option(min=1, max=10_000, help="Videos for each row.")] = 1,
-    name: Annotated[str, typer.Option(help=_NAME_HELP)] = "{slug}-{id}.mp4",
+    name: Annotated[str, typer.Option(help=_NAME_HELP)] = "{slug}-{id}",
     server: Annotated[str | None, typer.Option(help="Render on this running server.")] = None,
 ) -> None:
     """Render a file of prompts. Run it again to render only what is missing, failed or changed."""
@@ -42,8 +46,8 @@ def batch(
     from mutoscope.request import parse_request
 
     parse_request({"prompt": "-", **fields})  # so that a bad flag is named once, not for every row
-    template = Template(name)
     manifest = Manifest(output)
+    template = Template(name, manifest.has_name_ending)
     planner = functools.partial(
         Planner,
         file.parent,
@@ -58,7 +62,7 @@ def batch(
         planning, render = _on_server(server, engine, planner)
     else:
         planning, render = _on_devices(engine, planner)
-    items = _plan(file, planning, shots_are_rows=manifest.predates_storyboards())
+    items = _plan(file, planning, manifest)
     if dry_run:
         for item in items:
             planned = item.settings | {"output": str(output / item.output), "extra": item.extra}
@@ -108,14 +112,17 @@ def _on_server(url: str, flags: dict[str, Any], planner: Callable[..., "Planner"
     return planner(find_spec, remote=True), render
 
 
-def _plan(file: Path, planner: "Planner", shots_are_rows: bool) -> list["Item"]:
+def _plan(file: Path, planner: "Planner", manifest: "Manifest") -> list["Item"]:
     from mutoscope.batch.reading import MAX_BYTES, read_rows
+    from mutoscope.batch.rows import hiding
 
     piped = str(file) == "-"
     try:
         with sys.stdin.buffer if piped else file.open("rb") as source:
             data = source.read(MAX_BYTES + 1)
-        return planner.plan(read_rows(data, file.suffix, shots_are_rows))
+        with hiding(manifest.later_fields):  # so that the file has the rows that it had
+            rows = read_rows(data, file.suffix, manifest.predates_storyboards())
+        return planner.plan(rows)
     except (OSError, RequestError) as error:
         name = "standard input" if piped else file
         raise RequestError(f"{name}: {getattr(error, 'strerror', error)}") from None

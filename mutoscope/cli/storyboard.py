@@ -7,11 +7,13 @@ from typing import Any
 
 from mutoscope.batch.cells import interpret
 from mutoscope.batch.reading import MAX_BYTES, read_rows
-from mutoscope.batch.rows import Row
+from mutoscope.batch.rows import Row, field_for, hiding
 from mutoscope.errors import RequestError
 from mutoscope.request import FIELD_NAMES, Shot
 
 log = logging.getLogger(__name__)
+# A shot list may well have columns called Video or User. No shot has these fields.
+_OF_THE_REQUEST = {"input_video", "control_video", "mask", "strength", "user", "metadata"}
 
 
 def read_storyboard(path: Path) -> dict[str, Any]:
@@ -30,13 +32,16 @@ def read_storyboard(path: Path) -> dict[str, Any]:
 
 
 def _fields(row: Row, folder: Path) -> dict[str, Any]:
-    fields, extra, problems = interpret(row, folder)
+    is_shot = all(field_for(column) != "shots" for column, _ in row.cells)
+    with hiding(_OF_THE_REQUEST if is_shot else ()):
+        fields, extra, problems = interpret(row, folder)
     if problems:
         raise RequestError(f"{row.where}: {problems[0]}")
     for column, value in extra.items():
         name = column.lower()
         # `cut` arrives here. So does a misspelt field, which the request then refuses.
-        if name in FIELD_NAMES or difflib.get_close_matches(name, Shot.model_fields, 1, 0.7):
+        is_field = name in FIELD_NAMES and FIELD_NAMES[name] not in _OF_THE_REQUEST
+        if is_field or difflib.get_close_matches(name, Shot.model_fields, 1, 0.7):
             fields[name] = value
         else:
             log.warning("%s: %r is no field of a shot, and is ignored.", row.where.capitalize(), column)

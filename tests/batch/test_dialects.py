@@ -101,7 +101,7 @@ def test_a_storyboard_renders_on_a_server_and_a_bad_shot_is_named(server, tmp_pa
     (tmp_path / "p.json").write_text(json.dumps(row))
     assert mutoscope("batch", "p.json", "--server", server.url, "--name", "a", cwd=tmp_path).returncode == 0
     assert len(read_video(tmp_path / "videos/a.mp4")[0]) == 10
-    assert "a → b" in (tmp_path / "videos/index.html").read_text()
+    assert '>a</p><p dir="auto">b</p>' in (tmp_path / "videos/index.html").read_text()
     with pytest.raises(RequestError, match=r"line 1: shots.*unknown field 'cutt'"):
         plan('[{"shots": ["a", {"prompt": "b", "cutt": true}]}]')
 

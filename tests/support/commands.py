@@ -1,0 +1,26 @@
+"""The command line in the tests' own process, which has imported torch already."""
+
+import io
+import logging
+import signal
+
+from mutoscope.cli import app
+
+
+def run(*arguments):
+    """Gives what it logged. Bad input raises the error that the command would print."""
+    logger = logging.getLogger("mutoscope")
+    handler = logging.StreamHandler(io.StringIO())
+    level = logger.level
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    try:
+        status = app([str(argument) for argument in arguments], standalone_mode=False)
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
+        for number, before in handlers.items():
+            signal.signal(number, before)
+    assert not status, handler.stream.getvalue()
+    return handler.stream.getvalue()
