@@ -6,14 +6,24 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from mutoscope.cli.flags import ENGINE, REQUEST, Output, with_flags, without
+from mutoscope.logs import printable
 
 if TYPE_CHECKING:
     from mutoscope.engine import Engine
     from mutoscope.media.video import Video
     from mutoscope.request import ResolvedRequest
 
+# The figures are of the model's own frames, and no one request gives the side-by-side video.
+_NOT_COMPARED = (
+    "output_fps",
+    "enable_frame_interpolation",
+    "frame_interpolation_exp",
+    "output_format",
+    "embed_settings",
+)
 
-@with_flags(fields=without(REQUEST, "attention", "density"), engine=ENGINE)
+
+@with_flags(fields=without(REQUEST, "attention", "density", *_NOT_COMPARED), engine=ENGINE)
 def compare(
     prompt: Annotated[list[str], typer.Argument(help="One or more.")],
     fields: dict[str, Any],
@@ -25,7 +35,9 @@ def compare(
 ) -> None:
     """Render dense and sparse from one seed, print how they differ, and write them side by side."""
     from mutoscope.cli.local import checked, load_engine, plan
+    from mutoscope.media.delivery import as_rate, check_rate
     from mutoscope.media.files import atomic, prepare_output
+    from mutoscope.media.writers import prepare_video
 
     # Every request is checked before any weights load.
     fields = {**fields, "attention": "sparse"}
@@ -35,7 +47,9 @@ def compare(
     videos = [output]
     if len(prompt) > 1:
         videos = [output.with_stem(f"{output.stem}-{number}") for number in range(1, len(prompt) + 1)]
-    for path in filter(None, (*videos, report, plot)):
+    for path in videos:
+        check_rate(prepare_video(path), as_rate(trials[0][0].fps))
+    for path in filter(None, (report, plot)):
         prepare_output(path)
 
     loaded = load_engine(checked({**fields, "prompt": prompt[0]}, engine)[0], engine)
@@ -66,7 +80,7 @@ def _compare_one(engine: "Engine", requests: list["ResolvedRequest"], output: Pa
             "no sparse kernel works on this device, so there is nothing to compare; see `mutoscope doctor`"
         )
     dense = _render(engine, "dense", first, attention="dense")
-    print(f"prompt  {first.prompt}")
+    print(f"prompt  {printable(first.prompt)}")
     print(f"dense   {dense.report['timings']['total']:.2f} s")
     frames = [dense.frames]
     results = []
@@ -75,8 +89,8 @@ def _compare_one(engine: "Engine", requests: list["ResolvedRequest"], output: Pa
         frames.append(sparse.frames)
         results.append({"prompt": request.prompt, "density": request.density, "video": str(output)})
         results[-1] |= _judge(dense, sparse)
-    Video(np.concatenate(frames, 2), first.fps, {}).save(output)
-    print(f"video   {output} (dense on the left)")
+    written = Video(np.concatenate(frames, 2), first.fps, {}).save(output)
+    print(f"video   {written} (dense on the left)")
     return results
 
 
@@ -101,7 +115,7 @@ def _judge(dense: "Video", sparse: "Video") -> dict[str, Any]:
     print(f"PSNR    {decibels:.2f} dB")
     print(f"SSIM    {similarity:.4f}")
     for warning in sparse.report["warnings"]:
-        print(f"note    {warning}")
+        print(f"note    {printable(warning)}")
     return {
         "psnr": decibels if math.isfinite(decibels) else None,
         "ssim": similarity,

@@ -11,13 +11,16 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
 from mutoscope import events
+from mutoscope.errors import RequestError
 from mutoscope.extend.origin import Continuation
 from mutoscope.media.files import prepare_output
+from mutoscope.media.formats import choose_format
+from mutoscope.media.writers import written_path
 from mutoscope.models.lookup import default_model, find_model
 from mutoscope.models.lora_folder import find_lora
 from mutoscope.models.resolve import resolve
 from mutoscope.models.spec import ModelSpec
-from mutoscope.rendering import render_to_file
+from mutoscope.rendering import prepare_delivery, render_to_file
 from mutoscope.report import Report
 from mutoscope.request import ResolvedRequest, VideoRequest, parse_request
 from mutoscope.settings import load_settings
@@ -34,6 +37,8 @@ def checked(fields: dict[str, Any], flags: dict[str, Any]) -> tuple[ModelSpec, V
     """Find bad input before any weights load."""
     request = parse_request(fields)
     settings = load_settings(**flags)
+    if request.embed_settings is None and not settings.embed_settings:
+        request = request._replace(embed_settings=False)
     for lora in request.lora:
         find_lora(lora.name, settings.lora_dir, paths=True)
     name = request.model or settings.model
@@ -46,6 +51,13 @@ def plan(fields: dict[str, Any], flags: dict[str, Any]) -> ResolvedRequest:
     return resolve(*checked(fields, flags))
 
 
+def default_output(stem: str, request: VideoRequest, earlier: Path | None = None) -> Path:
+    path = Path(f"{stem}.{request.output_format or 'mp4'}")
+    if earlier and earlier.resolve() in (path.resolve(), written_path(path, choose_format(path)).resolve()):
+        raise RequestError(f"would replace {earlier}, which --from names; give a name with -o", "output")
+    return path
+
+
 class Outputs(NamedTuple):
     video: Path
     report: Path | None
@@ -54,20 +66,23 @@ class Outputs(NamedTuple):
 
 def render_to(
     outputs: Outputs, model: ModelSpec, request: VideoRequest, flags: dict[str, Any], extend: Continuation | None = None
-) -> None:
-    for path in filter(None, outputs):
+) -> Report:
+    """What the model or the format cannot do is refused before any weights load."""
+    delivery = prepare_delivery(resolve(model, request, continuing=extend is not None), outputs.video, extend)
+    for path in filter(None, (outputs.report, outputs.plot)):
         prepare_output(path)
     engine = load_engine(model, flags)
     with progress_bar() as advance:
         report = render_to_file(engine, request, outputs.video, extend=extend, on_event=advance)
     summarise(report)
-    print(outputs.video)
+    print(written_path(outputs.video, delivery.format))
     if outputs.report:
         outputs.report.write_text(json.dumps(report, indent=2) + "\n")
     if outputs.plot and report["drift"]:
         from mutoscope.media.plot import plot_drift
 
         plot_drift(report["drift"], outputs.plot)
+    return report
 
 
 def load_engine(model: str | ModelSpec, flags: dict[str, Any]) -> "Engine":
@@ -97,6 +112,8 @@ def progress_bar(label: str = "") -> Iterator[Callable[[events.Event], None]]:
 def summarise(report: Report) -> None:
     settings = report["settings"]
     video = f"{settings['size']}, {report['frames']} frames, seed {settings['seed']}"
+    if "interpolation" in report:
+        video += f", interpolated to {report['interpolation']['fps']:.5g} fps"
     log.info("%s, %.1f s, %s attention", video, report["timings"]["total"], report["attention"])
     if report["fidelity"]:
         log.info("%s", describe_fidelity(report["fidelity"]))

@@ -3,12 +3,12 @@ import signal
 import sys
 import threading
 from contextlib import suppress
-from pathlib import Path
 from typing import IO, TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from mutoscope.cli.flags import REQUEST, Output, Prompt, with_flags
+from mutoscope.cli.flags import REQUEST, Prompt, with_flags
+from mutoscope.cli.render import NamedOutput
 from mutoscope.errors import RequestError
 
 if TYPE_CHECKING:
@@ -23,46 +23,35 @@ def stream(
     prompt: Prompt = None,
     fields: dict[str, Any],
     server: Annotated[str, typer.Option(help="A running server.")] = "http://127.0.0.1:8000",
-    output: Output = Path("stream.mp4"),
+    output: NamedOutput = None,
 ) -> None:
     """Save a video as a server makes it (experimental). Type a line to change the prompt; Ctrl-C stops.
 
     With `-o -`, the fragments go to standard output, for a player.
     """
-    from mutoscope.client import authorisation, server_root, wire_fields
-    from mutoscope.media.files import prepare_output
+    from mutoscope.cli.local import default_output
+    from mutoscope.cli.recording import FINISHING, Recording
+    from mutoscope.client import authorisation, server_root
+    from mutoscope.media.delivery import check_stream
+    from mutoscope.request import parse_request
     from mutoscope.stream_client import open_stream
+    from mutoscope.wire import wire_fields
 
-    start = wire_fields(prompt, fields)
-    piped = str(output) == "-"
-    if not piped:
-        prepare_output(output)
+    request = parse_request({"prompt": prompt, **fields})
+    recording = None
+    if str(output) == "-":
+        check_stream(request)
+    else:
+        recording = Recording(output or default_output("stream", request), request, server)
+    start = wire_fields(prompt, {name: value for name, value in fields.items() if name not in FINISHING})
     with open_stream(server_root(server), authorisation(None), start) as live:
         log.info("%s, seed %d", live.id, live.settings["seed"])
         threading.Thread(target=_read_prompts, args=(live,), daemon=True).start()
-        if piped:
+        if recording is None:
             _receive(live, sys.stdout.buffer)
-        else:
-            _save(live, output)
-
-
-def _save(live: "Stream", output: Path) -> None:
-    """What has arrived is kept, however the stream ends."""
-    import tempfile
-
-    from mutoscope.media.files import atomic
-    from mutoscope.media.fragments import defragment
-
-    with tempfile.TemporaryDirectory(dir=output.parent, prefix=".") as folder:
-        fragments = Path(folder, "stream.m4s")
-        try:
-            with fragments.open("wb") as file:
-                _receive(live, file)
-        finally:
-            if fragments.stat().st_size:
-                with atomic(output) as partial:
-                    defragment(fragments, partial)
-                print(output)
+            return
+        with recording.saving(live) as file:
+            _receive(live, file)
 
 
 def _receive(live: "Stream", file: IO[bytes]) -> None:

@@ -15,7 +15,7 @@ from training.scenes import Scene, draw
 SCENE = Scene("green", "ball", "left", "white")
 
 
-def test_a_killed_render_resumes_with_its_drawn_seed(tmp_path, demo):
+def test_a_killed_render_resumes_with_its_drawn_seed(tmp_path, demo, command):
     flags = [
         "render",
         SCENE.prompt,
@@ -35,14 +35,14 @@ def test_a_killed_render_resumes_with_its_drawn_seed(tmp_path, demo):
     killed.kill()
     killed.wait()
     assert not (tmp_path / "video.mp4").exists()
-    assert "Resumed after" in mutoscope(*flags, cwd=tmp_path).stderr
+    assert "Resumed after" in command(*flags, cwd=tmp_path).stderr
     unbroken = demo.render(VideoRequest(**json.loads((tmp_path / "r.json").read_text())["settings"]))
     assert np.array_equal(read_video(tmp_path / "video.mp4")[0], read_video(unbroken.save(tmp_path / "whole.mp4"))[0])
     assert Image.open(tmp_path / "p.png").size == (1000, 550)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["p.png", "r.json", "video.mp4", "whole.mp4"]
 
 
-def test_extend_at_another_size_and_rate(tmp_path):
+def test_extend_at_another_size_and_rate(tmp_path, command):
     clip = (
         ((draw(SCENE, torch.tensor([30.0, 20.0]), SCENE.palette, 9).permute(1, 2, 3, 0) + 1) * 127.5)
         .round()
@@ -50,7 +50,7 @@ def test_extend_at_another_size_and_rate(tmp_path):
         .numpy()
     )
     Video(clip.repeat(2, 1).repeat(2, 2), 32, {}).save(tmp_path / "in.mp4")
-    run = mutoscope("extend", "in.mp4", SCENE.prompt, "--seconds", 2.5, "--seed", 1, "-o", "out.mp4", cwd=tmp_path)
+    run = command("extend", "in.mp4", SCENE.prompt, "--seconds", 2.5, "--seed", 1, "-o", "out.mp4", cwd=tmp_path)
     assert run.returncode == 0, run.stderr
     frames, facts = read_video(tmp_path / "out.mp4")
     assert (frames.shape, facts["fps"]) == ((89, 128, 128, 3), 32)

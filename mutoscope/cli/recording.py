@@ -1,0 +1,69 @@
+"""The file that `mutoscope stream` saves. A stream travels as MP4 at the model's rate, and is finished here."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO, cast
+
+from mutoscope.client import Client
+from mutoscope.errors import RenderError, RequestError, ServerError
+from mutoscope.media.containers import repack
+from mutoscope.media.delivery import Delivery, as_rate, plan_delivery
+from mutoscope.media.files import scratch
+from mutoscope.media.finishing import convert
+from mutoscope.media.formats import MP4
+from mutoscope.media.fragments import defragment
+from mutoscope.media.notes import notes_of
+from mutoscope.media.source import probe
+from mutoscope.media.writers import prepare_video, written_path
+from mutoscope.models.resolve import _output_fps
+from mutoscope.report import Report
+from mutoscope.request import ResolvedRequest, VideoRequest
+from mutoscope.stream_client import Stream
+
+FINISHING = ("output_fps", "enable_frame_interpolation", "frame_interpolation_exp", "output_format")
+_REPORT_SECONDS = 5.0
+
+
+class Recording:
+    def __init__(self, path: Path, request: VideoRequest, server: str) -> None:
+        self._path = path
+        self._request = request
+        self._server = server
+        self._format = prepare_video(path, request.output_format)
+
+    @contextmanager
+    def saving(self, live: Stream) -> Iterator[IO[bytes]]:
+        """Give a file for the fragments. What has arrived is kept, however the stream ends."""
+        settings = ResolvedRequest.model_validate(live.settings)
+        settings = settings.model_copy(update={"output_fps": _output_fps(self._request, settings.fps)})
+        delivery = plan_delivery(settings, format=self._format)
+        target = written_path(self._path, self._format)
+        notes = None
+        with scratch(target) as fragments, scratch(target) as whole:
+            try:
+                with fragments.open("wb") as file:
+                    yield file
+                notes = self._notes(live.id, settings)
+            finally:
+                if fragments.stat().st_size:
+                    defragment(fragments, whole)
+                    self._finish(whole, settings, delivery, notes)
+                    print(target)
+
+    def _notes(self, video_id: str, settings: ResolvedRequest) -> str | None:
+        with suppress(ServerError, RenderError, TimeoutError), Client(self._server, retry_seconds=0) as client:
+            report = cast(Report, client.wait(video_id, _REPORT_SECONDS).report)
+            report["settings"]["output_fps"] = settings.output_fps
+            return notes_of(report)
+        return None
+
+    def _finish(self, whole: Path, settings: ResolvedRequest, delivery: Delivery, notes: str | None) -> None:
+        if delivery.format == MP4 and delivery.rate == as_rate(settings.fps):
+            repack(whole, self._path, MP4, notes)
+            return
+        try:
+            convert(probe(whole), self._path, delivery, notes)
+        except (RequestError, RenderError) as error:
+            kept = whole.replace(f"{written_path(self._path, self._format)}.mp4")
+            raise RenderError(f"the stream is kept as {kept}, since it could not be converted: {error}") from None
