@@ -56,7 +56,7 @@ class Engine:
         device: str | torch.device | None = None,
         **options: Any,
     ) -> Self:
-        """`model` is an alias, a hub id or a folder. The defaults are a GPU in bf16, or else the CPU in fp32.
+        """`model` is an alias, a hub id or a folder. The default is a GPU, or else the CPU.
 
         `options` are the command line's loading flags, such as `dtype`, `offload`, `fp8` and `lora_dir`.
         """
