@@ -6,7 +6,6 @@ from collections.abc import Generator
 from pathlib import Path
 from typing import Any, Self
 
-import numpy as np
 import torch
 
 from mutoscope.control import Control
@@ -114,14 +113,13 @@ class Engine:
 
     def render(self, request: VideoRequest, control: Control | None = None, *, resume: Resume = None) -> Video:
         """The whole video, in memory."""
-        return collect(self.generate(request, control, resume=resume))
+        return collect(self.generate(request, control, resume=resume), request=request)
 
     def extend(
         self, video: Video, request: VideoRequest, control: Control | None = None, *, resume: Resume = None
     ) -> Video:
         """`video` and what follows it, in memory. The request's length, and the report, are of the new part."""
-        added = collect(self.generate(request, control, after=video, resume=resume))
-        return Video(np.concatenate([video.frames, added.frames]), video.fps, added.report)
+        return collect(self.generate(request, control, after=video, resume=resume), after=video)
 
     @torch.no_grad()
     def _render(

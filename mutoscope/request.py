@@ -256,8 +256,6 @@ class VideoRequest(BaseModel):
                 changes["shots"].append(shot.model_copy(update=own))
         return self.model_copy(update=changes)
 
-    _with_images = _with_inputs
-
 
 FIELDS = field_table(VideoRequest)
 # Every name by which a field is known, its own included.

@@ -29,6 +29,7 @@ class Continuation(NamedTuple):
 
 def follow_video(request: VideoRequest, video: Video) -> tuple[VideoRequest, Origin]:
     """A video in memory is continued at its own size and rate."""
+    video = video._as_rendered()  # before any interpolation
     if len(video.frames) == 0:
         raise RequestError("has no frames to carry on from", "video")
     height, width = video.frames.shape[1:3]

@@ -93,14 +93,14 @@ def _filled(spec: ModelSpec, request: VideoRequest, continuing: bool) -> Resolve
         "num_frames": frames,
         "seconds": frames / fps,
         "shots": shots,
-        "output_fps": _output_fps(request, fps),
+        "output_fps": output_rate(request, fps),
         "enable_frame_interpolation": None,
         "frame_interpolation_exp": None,
     }
     return ResolvedRequest.model_validate(defaults | request.model_dump(exclude_none=True) | derived)
 
 
-def _output_fps(request: VideoRequest, fps: float) -> float | None:
+def output_rate(request: VideoRequest, fps: float) -> float | None:
     """Also from SGLang's two fields, which count doublings."""
     enabled = request.enable_frame_interpolation
     if enabled is False or not (enabled or request.frame_interpolation_exp):
