@@ -73,11 +73,12 @@ def _body_schemas() -> dict[str, Any]:
     parts = schema.pop("$defs")
     fields = schema["properties"] | {"webhook": _WEBHOOK}
     fields |= {name: {"anyOf": [*_VIDEO["anyOf"], {"type": "null"}]} for name in VIDEOS}
-    with_video = {"properties": fields | {"video": _VIDEO}, "required": ["prompt", "video"]}
-    bodies = {
+    restyle = {name: fields[name] for name in ("prompt", "strength", "model", "seed", "webhook")}
+    others = {"description": "It also takes the other fields of VideoRequest.", "additionalProperties": True}
+    bodies: dict[str, dict[str, Any]] = {
         "VideoRequest": {"properties": fields | _EARLIER},
-        "ExtensionRequest": with_video,
-        "EditRequest": with_video,
-        "RemixRequest": {"properties": fields},
+        "ExtensionRequest": {"properties": fields | {"video": _VIDEO}, "required": ["prompt", "video"]},
+        "EditRequest": {"properties": restyle | {"video": _VIDEO}, "required": ["prompt", "video"], **others},
+        "RemixRequest": {"properties": restyle, **others},
     }
     return parts | {title: schema | body | {"title": title} for title, body in bodies.items()}
