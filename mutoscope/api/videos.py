@@ -152,12 +152,17 @@ def video_routes(backend: Backend, admission: Admission, keyring: Keyring) -> AP
 
     @router.head("/{video_id}/content", include_in_schema=False)
     @router.get("/{video_id}/content", response_class=Response, responses={200: file, 206: file})
-    async def download(video_id: str, request: Request, caller: AnyCaller, variant: Variant = "video") -> Response:
+    async def download(
+        video_id: str, request: Request, caller: AnyCaller, variant: Variant = "video", attachment: bool = False
+    ) -> Response:
         job = await run_in_threadpool(caller.find, database, video_id)
         range_header = request.headers.get("range")
         head = request.method == "HEAD"
         respond = functools.partial(content, backend.storage, job, variant, range_header, head, storage_threads)
-        return await to_thread.run_sync(respond, limiter=storage_threads)
+        response = await to_thread.run_sync(respond, limiter=storage_threads)
+        if attachment:  # with no name, so that a link's own `download` attribute names the file
+            response.headers["content-disposition"] = "attachment"
+        return response
 
     return router
 

@@ -45,7 +45,7 @@ _OWN_RANK = sa.bindparam("own_rank", type_=sa.Integer)
 _HEAD = jobs.alias("head")  # a lane's first job
 
 
-def _lanes_query(depth: sa.ColumnElement[int]) -> sa.Select[Any]:
+def _lanes_query(depth: sa.ColumnElement[int]) -> sa.Executable:
     """It hops along the index from each lane's first job to the next's, so its cost does not grow with the queue."""
     head = _HEAD
     queue = _QUEUE
