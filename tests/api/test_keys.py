@@ -1,8 +1,11 @@
 """Named keys on one real server, with one worker."""
 
 import json
+import os
 import re
 import socket
+import subprocess
+import sys
 import time
 from types import SimpleNamespace
 
@@ -216,6 +219,7 @@ def test_links_tokens_cookies_and_sockets_do_one_thing_and_end_with_their_key(se
     assert stranger("GET", link).content == ann.http.get(link.path).content == bob.http.get(link).content
     assert stranger("GET", link.copy_add_param("variant", "thumbnail")).headers["content-type"] == "image/webp"
     assert stranger("GET", link, headers={"range": "bytes=0-9"}).status_code == 206
+    assert stranger("GET", link.copy_add_param("attachment", True)).headers["content-disposition"] == "attachment"
     later = link.copy_set_param("expires", int(link.params["expires"]) + 1)
     elsewhere = [link.copy_with(path=path) for path in (f"/v1/videos/{other.id}/content", f"/v1/videos/{video.id}")]
     assert {stranger("GET", url).status_code for url in (later, *elsewhere)} == {401}
@@ -274,6 +278,17 @@ def test_signing_in_and_out(server, live_server):
         assert browser.get(f"{server.url}/page/style.css").headers["cache-control"] == "no-cache"
         assert browser.post(f"{server.url}/logout", headers=as_json).is_success
         assert [browser.get(f"{each.url}/v1/me").status_code for each in (server, live_server)] == [401, 200]
+
+
+def test_the_sample_stream_client_takes_a_key(live_server, tmp_path):
+    def run(key):
+        command = [sys.executable, ROOT / "samples/stream_client.py", f"ws{live_server.url[4:]}"]
+        environment = os.environ | {"MUTOSCOPE_API_KEY": key}
+        return subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=120)
+
+    refused = run("")
+    assert "MUTOSCOPE_API_KEY" in refused.stderr and "Traceback" not in refused.stderr
+    assert run("sesame").returncode == 0 and len(read_video(tmp_path / "stream.mp4")[0]) == 96
 
 
 def test_one_keys_uploads_leave_room_for_others_and_a_stalled_one_is_dropped(server, customer):
