@@ -83,7 +83,7 @@ def _abilities(spec: ModelSpec) -> dict[str, bool]:
         "needs_image": needs_image,
         "extend": spec.image != "none",
         "storyboard": spec.endless,  # without a cut at every shot
-        "restyle": not needs_image and spec.causal is None,
+        "restyle": spec.last_image != "required",
         "control": spec.vace,
         "live": spec.causal is not None,
         "guidance": spec.causal is None,
