@@ -199,6 +199,29 @@ def test_a_failed_job_explains_itself_and_is_retried_with_its_image(server, cust
     assert model["ready"] and model["abilities"]["extend"] and not model["abilities"]["live"]
 
 
+def test_a_retry_keeps_a_storyboards_shots_and_an_extensions_source(server, customer):
+    ann = customer("ann")
+    quick = {"num_inference_steps": 2, "seed": 1}
+    stopped = ann.client.create(shots=[{"prompt": "slow", "num_frames": 5}] * 10, **quick)
+    eventually(lambda: ann.client.get(stopped).progress > 20)
+    ann.client.cancel(stopped)
+    source = ann.client.wait(ann.client.create(**QUICK))
+    failed = [
+        stopped,
+        ann.client.extend(source, "fault: raise", num_frames=4, **quick),
+        ann.client.edit(source, "fault: raise", strength=0.5, **quick),
+    ]
+    server.finished(failed[-1].id, "failed")
+    before = server.frames(source.id)
+    ann.client.delete(source)
+    (server.folder / "mended").touch()
+    storyboard, longer, restyled = (ann.client.wait(ann.client.retry(video)) for video in failed)
+    (server.folder / "mended").unlink()
+    assert storyboard.report["resumed_clips"] >= 1
+    assert len(after := server.frames(longer.id)) == 9 and np.array_equal(after[:5], before)
+    assert restyled.remixed_from_video_id == source.id and server.frames(restyled.id).shape == before.shape
+
+
 def test_events_follow_a_job_to_its_end(customer):
     ann = customer("ann")
     seen = list(ann.client.events(ann.client.create(**SLOW | {"num_inference_steps": 8, "num_frames": 5})))
