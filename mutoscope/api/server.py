@@ -64,8 +64,9 @@ def serving(
 ) -> Iterator[None]:
     """Serve on a thread, which leaves signals to the caller."""
     settings = backend.settings
+    app = create_app(backend, default, _own_url(settings, listener, local_workers))
     config = uvicorn.Config(
-        create_app(backend, default, _own_url(settings, listener, local_workers)),
+        app,
         log_config=None,
         access_log=False,
         timeout_graceful_shutdown=3,
@@ -81,5 +82,6 @@ def serving(
         try:
             yield
         finally:
+            app.state.stopping.set()  # event streams would not end by themselves
             server.should_exit = True
             thread.join(10)

@@ -8,6 +8,7 @@ from typing import Any
 
 from mutoscope.cli.flags import DEVICES, LOADING, LORA_DIR, MODEL, Flags, with_flags
 from mutoscope.errors import RequestError
+from mutoscope.startup import importing
 
 log = logging.getLogger(__name__)
 
@@ -72,13 +73,17 @@ class Signals:
 
 
 def _run(flags: dict[str, Any], http: bool, workers: bool) -> None:
-    from mutoscope.logs import start_logging
-    from mutoscope.models.lookup import default_model, find_model, served_as
-    from mutoscope.scheduler.backend import Backend
-    from mutoscope.scheduler.reaper import start_reaper
-    from mutoscope.settings import load_settings
-    from mutoscope.worker.devices import parse_devices
-    from mutoscope.worker.supervisor import Supervisor
+    with importing():
+        from mutoscope.logs import start_logging
+        from mutoscope.models.lookup import default_model, find_model, served_as
+        from mutoscope.scheduler.backend import Backend
+        from mutoscope.scheduler.reaper import start_reaper
+        from mutoscope.settings import load_settings
+        from mutoscope.worker.devices import parse_devices
+        from mutoscope.worker.supervisor import Supervisor
+
+        if http:
+            from mutoscope.api.server import listen, serving
 
     start_logging(server=True)
     settings = load_settings(**flags)
@@ -94,8 +99,6 @@ def _run(flags: dict[str, Any], http: bool, workers: bool) -> None:
     backend = Backend(settings)
     with ExitStack() as stack:
         if http:
-            from mutoscope.api.server import listen, serving
-
             listener = listen(backend)
         backend.storage.check()
         start_reaper(backend)

@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 WAKE = "mutoscope.wake"
 _REDIS_SCHEMES = ("redis://", "rediss://", "sentinel://")
 _AMQP_SCHEMES = ("amqp://", "amqps://", "pyamqp://")
+_SILENT_SECONDS = 10  # after which a call to the broker fails
 # So many unanswered wake-ups mean that every worker is busy, and each looks for more when done.
 _MAX_UNANSWERED = 16
 # A worker holds its wake-up until the queue is empty, and RabbitMQ would cut it off after 30 minutes.
@@ -71,7 +72,11 @@ def _broker_options(settings: Settings) -> dict[str, Any]:
         return _redis_options(url, settings.broker_master_name)
     if not url.startswith(_AMQP_SCHEMES):
         raise RequestError("the broker URL must start with redis:// or amqp://")
-    options: dict[str, Any] = {"broker_url": url, "worker_enable_remote_control": False}
+    options: dict[str, Any] = {
+        "broker_url": url,
+        "broker_transport_options": {"read_timeout": _SILENT_SECONDS, "write_timeout": _SILENT_SECONDS},
+        "worker_enable_remote_control": False,
+    }
     if url.startswith("amqps://"):  # kombu's default accepts any certificate
         host = None if ";" in url else urlsplit(url).hostname  # for a list of brokers, kombu fills it in
         options["broker_use_ssl"] = {"cert_reqs": ssl.CERT_REQUIRED, "server_hostname": host}
@@ -79,7 +84,11 @@ def _broker_options(settings: Settings) -> dict[str, Any]:
 
 
 def _redis_options(url: str, master_name: str | None) -> dict[str, Any]:
-    transport: dict[str, Any] = {"socket_connect_timeout": 5, "socket_timeout": 10, "socket_keepalive": True}
+    transport: dict[str, Any] = {
+        "socket_connect_timeout": 5,
+        "socket_timeout": _SILENT_SECONDS,
+        "socket_keepalive": True,
+    }
     if url.startswith("sentinel://"):
         if not master_name:
             raise RequestError("a sentinel:// broker needs MUTOSCOPE_BROKER_MASTER_NAME")
@@ -117,7 +126,8 @@ class Bell:
                 self._failing = False
             except Exception as error:
                 if not self._failing:
-                    log.warning("The broker cannot be reached (%s). Workers find jobs without it, more slowly.", error)
+                    cause = str(error) or type(error).__name__
+                    log.warning("The broker cannot be reached (%s). Workers find jobs without it, more slowly.", cause)
                 self._failing = True
 
     def _publish(self, target: Queue) -> None:

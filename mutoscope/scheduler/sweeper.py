@@ -2,6 +2,7 @@
 
 import json
 import logging
+import random
 import re
 import time
 
@@ -36,6 +37,7 @@ class Sweeper:
         self._backend = backend
         self._storage = backend.storage
         self._facts = Facts(backend.database)
+        self._next_tidy = 0.0
 
     def sweep(self) -> None:
         """What the job table leads to."""
@@ -48,7 +50,8 @@ class Sweeper:
         for job in table.deleted():
             self._storage.remove(job.id)
             table.forget(job)
-        self._tidy()
+        if time.monotonic() >= self._next_tidy:
+            self._tidy()
 
     def _tidy(self) -> None:
         """A worker tidies up after its own job, but not if it has died, or the storage was away."""
@@ -58,6 +61,8 @@ class Sweeper:
             self._storage.remove_leftovers(job)
         if ended:
             self._facts.replace(_TIDIED_UNTIL, mark, json.dumps([ended[-1].completed_at, ended[-1].seq]))
+        if len(ended) < _AT_ONCE:  # at random, so that processes do not all tidy the same jobs at once
+            self._next_tidy = time.monotonic() + random.uniform(0, self._backend.settings.lease_seconds)
 
     def _ended_after(self, moment: float, seq: int) -> list[Job]:
         """The oldest come first. Each ended so long ago that no worker still writes its files."""

@@ -116,7 +116,15 @@ class Worker:
     def _is_needed(self) -> bool:
         with self._claiming:
             job = self._job
-        return job is not None and not self._cutting_short
+            attempt = self._attempt_now
+        if job is None:
+            return False
+        if not self._cutting_short:
+            return True
+        # A stream cannot begin again elsewhere, so what there is of it is saved first.
+        if job.stream and attempt:
+            attempt.end_stream()
+        return bool(job.stream)
 
     def _load(self, spec: ModelSpec, device: str) -> None:
         engine_class = import_engine()

@@ -3,12 +3,14 @@
 import contextlib
 import socket
 import ssl
+import struct
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import fsspec
 import pytest
 import redis
+from amqp.serialization import dumps
 from fsspec.implementations.memory import MemoryFileSystem
 
 from mutoscope import RequestError
@@ -46,6 +48,23 @@ def test_a_brokers_certificate_is_checked(tmp_path, monkeypatch, scheme):
     assert not trusts("localhost")
     monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
     assert trusts("localhost") and not trusts("127.0.0.1")
+
+
+def test_a_rabbitmq_that_goes_silent_is_given_up_on(monkeypatch, caplog):
+    def frame(method, arguments):
+        payload = struct.pack(">HH", 10, method) + arguments
+        return struct.pack(">BHI", 1, 0, len(payload)) + payload + b"\xce"
+
+    start = frame(10, dumps("ooFSS", [0, 9, {}, "PLAIN", "en_US"]))
+    tune = frame(30, dumps("BlB", [9, 2**17, 0]))
+    opened = frame(41, dumps("s", [""]))
+    monkeypatch.setattr("mutoscope.scheduler.bell._SILENT_SECONDS", 0.2)
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        Bell(celery_app(Settings(broker_url=f"amqp://127.0.0.1:{listener.getsockname()[1]}"))).ring("demo")
+        with listener.accept()[0] as connection:
+            assert connection.recv(4) == b"AMQP"
+            connection.sendall(start + tune + opened)  # AMQP's greeting, and then no more
+            eventually(lambda: "The broker cannot be reached (TimeoutError)" in caplog.text, 10)
 
 
 def test_a_sentinel_leads_to_its_master(tmp_path):

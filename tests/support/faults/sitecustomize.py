@@ -7,11 +7,8 @@ import signal
 import sys
 import time
 
-if {"mutoscope.worker.process", "mutoscope.batch.process"} & set(sys.orig_argv):
-    from mutoscope.startup import import_engine
 
-    Engine = import_engine()
-    from mutoscope.errors import ModelError
+def inject_faults():
     from mutoscope.pipeline.denoise import GuidedModel
 
     step = GuidedModel.__call__
@@ -40,14 +37,27 @@ if {"mutoscope.worker.process", "mutoscope.batch.process"} & set(sys.orig_argv):
 
     GuidedModel.__call__ = faulty
 
-    load = Engine.load
 
-    def faulty_load(*arguments, **options):
-        """Each file named `load-fails-*` fails one load."""
-        for ticket in glob.glob("load-fails-*"):
-            with contextlib.suppress(FileNotFoundError):
-                os.unlink(ticket)
-                raise ModelError("an injected fault in loading")
-        return load(*arguments, **options)
+def takes_a_ticket():
+    """Each file named `load-fails-*` fails one process's load."""
+    for ticket in glob.glob("load-fails-*"):
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(ticket)
+            return True
+    return False
 
-    Engine.load = faulty_load
+
+def fail_to_load():
+    from mutoscope.errors import ModelError
+
+    raise ModelError("an injected fault in loading")
+
+
+if {"mutoscope.worker.process", "mutoscope.batch.process"} & set(sys.orig_argv):
+    from mutoscope import startup
+
+    if takes_a_ticket():
+        startup.import_engine = fail_to_load
+    else:
+        startup.import_engine()
+        inject_faults()
