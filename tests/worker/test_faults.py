@@ -168,6 +168,29 @@ def test_killing_everything_loses_nothing(pair):
     assert all(len(pair.frames(job)) == 5 for job in jobs)
 
 
+def test_a_drained_worker_finishes_its_job_and_is_not_replaced(pair):
+    """The last that uses the pair: first one worker over HTTP, then the whole server by a signal."""
+    eventually(lambda: len(pair.ready(2).workers()) == 2)
+    job = pair.submit(**SLOW)
+    worker = pair.running(job)
+    assert pair.http.post(f"/v1/workers/{worker['id']}/drain").json()["state"] == "draining"
+    last = pair.submit(**SLOW | {"num_inference_steps": 50})
+    left_waiting = pair.submit()
+    pair.running(last)
+    eventually(lambda: worker["id"] not in [one["id"] for one in pair.workers()])
+    assert pair.video(job)["status"] == "completed" and not psutil.pid_exists(worker["pid"])
+    assert len(psutil.Process(pair.process.pid).children()) == 1
+    assert pair.http.post(f"/v1/workers/{worker['id']}/drain").status_code == 404
+
+    pair.process.send_signal(signal.SIGUSR1)
+    eventually(lambda: pair.http.get("/readyz").status_code == 503)
+    assert pair.process.wait(60) == 0
+    with contextlib.closing(sqlite3.connect(pair.folder / "data/jobs.sqlite")) as database:
+        query = "SELECT status, token FROM jobs WHERE id IN (?, ?, ?) ORDER BY seq"
+        rows = database.execute(query, (job, last, left_waiting)).fetchall()
+    assert rows == [("completed", 1), ("completed", 1), ("queued", 0)]
+
+
 def small_disk(folder, size):
     """A command's prefix. The mount is in a namespace of the server's own, so that nothing outlives it."""
     folder.mkdir()

@@ -21,6 +21,8 @@ from mutoscope.scheduler.database import Database, metadata
 from mutoscope.worker.devices import device_environment
 from tests.support import services
 from tests.support.files import mutoscope
+from tests.support.receiver import Receiver
+from tests.support.s3_policy import ReadAndWriteOnly
 from tests.support.server import FAULTS, QUICK, SLOW, Server, eventually
 from tests.support.viewer import Viewer
 from training.judge import judge
@@ -36,11 +38,14 @@ def fleet(tmp_path_factory):
         broker, database, storage = map(
             stack.enter_context, (services.redis(), services.postgres(), services.s3(folder / "s3"))
         )
+        receiver = stack.enter_context(Receiver())
         shared = {
             "broker_url": broker.url,
             "database_url": database.url,
             "storage_url": storage.url,
             "lease_seconds": 4,
+            "drain_seconds": 2,
+            "webhook_hosts": receiver.host,
         }
         shared["env"] = storage.env | FAULTS | {"OMP_NUM_THREADS": "1"}
         workers = [
@@ -49,9 +54,9 @@ def fleet(tmp_path_factory):
             )
             for name, devices in (("demo", "cpu,cpu"), ("demo-causal", "cpu"))
         ]
-        api = stack.enter_context(Server(folder / "api", command="api", api_key="key", **shared))
+        api = stack.enter_context(Server(folder / "api", "--model", "demo", command="api", api_key="key", **shared))
         parts = {"broker": broker, "database": database, "storage": storage, "bucket": folder / "s3"}
-        yield SimpleNamespace(api=api.ready(3), workers=workers, **parts)
+        yield SimpleNamespace(api=api.ready(3), workers=workers, receiver=receiver, shared=shared, **parts)
 
 
 @contextlib.contextmanager
@@ -133,6 +138,21 @@ def test_downloads_from_a_silent_store_hold_up_no_submit_or_poll(fleet):
     api.finished(job)
 
 
+def test_without_the_rights_to_list_and_delete_thumbnails_work_and_delete_owns_up(fleet, tmp_path):
+    job = fleet.api.submit()
+    fleet.api.finished(job)
+    with ReadAndWriteOnly(fleet.storage.port) as policy:
+        settings = fleet.shared | {"env": fleet.storage.env | {"AWS_ENDPOINT_URL": policy.url}}
+        with Server(tmp_path, command="api", **settings) as api:
+            assert "s3:ListBucket" in api.log and "s3:DeleteObject" in api.log and "s3:GetObject" not in api.log
+            thumbnail = api.http.get(f"/v1/videos/{job}/content?variant=thumbnail").raise_for_status()
+            assert Image.open(io.BytesIO(thumbnail.content)).size == (64, 64)
+            assert api.http.get(f"/v1/videos/{job}/content").content[4:8] == b"ftyp"
+            assert api.http.delete(f"/v1/videos/{job}").status_code == 503
+    folder = fleet.bucket / "bucket/videos/v1" / job
+    eventually(lambda: not any(names for _, _, names in os.walk(folder)))  # by a process that has the rights
+
+
 def test_a_wrong_bucket_is_refused_at_the_start(fleet, tmp_path):
     run = mutoscope(
         "api", "--port", 0, "--storage-url", "s3://typo/a", cwd=tmp_path, env=os.environ | fleet.storage.env
@@ -174,6 +194,21 @@ def test_a_finished_render_waits_for_a_storage_that_is_away(fleet):
     assert fleet.workers[0].log.count(f"{job} started") == 1
 
 
+def test_a_job_waits_for_its_upload_while_the_storage_is_away(fleet):
+    busy = [fleet.api.submit(**SLOW | {"num_inference_steps": 200}) for _ in range(2)]
+    image = io.BytesIO()
+    Image.new("RGB", (64, 64)).save(image, "PNG")
+    job = fleet.api.http.post("/v1/videos", data=QUICK, files={"input_reference": image.getvalue()}).json()["id"]
+    fleet.storage.stop()
+    try:
+        for other in busy:
+            fleet.api.http.post(f"/v1/videos/{other}/cancel")
+        eventually(lambda: f"{job}/input_reference waits" in fleet.workers[0].log)
+    finally:
+        fleet.storage.start()
+    assert len(fleet.api.frames(job)) == 5
+
+
 def test_a_stream_outlives_a_database_restart(fleet):
     with Viewer(fleet.api, {"prompt": "a", "model": "demo-causal", "num_frames": 60, **PACED}) as viewer:
         viewer.until("video.chunk_metadata")
@@ -186,17 +221,20 @@ def test_a_stream_outlives_a_database_restart(fleet):
 
 
 def test_jobs_outlive_the_api_and_a_database_restart(fleet):
-    fleet.api.running(job := fleet.api.submit(**SLOW))
+    fleet.api.running(job := fleet.api.submit(**SLOW, webhook=fleet.receiver.url))
     fleet.api.stop(signal.SIGKILL)
     fleet.database.stop()
     fleet.database.start()
     assert len(fleet.api.start().frames(job)) == 5
+    assert fleet.receiver.awaited(job).event["type"] == "video.completed"
 
 
-def test_sigterm_hands_the_job_back_at_no_cost(fleet):
+def test_sigterm_drains_for_a_time_and_then_hands_the_job_back_at_no_cost(fleet):
     fleet.api.running(job := fleet.api.submit(**SLOW | {"num_inference_steps": 200}))
+    asked = time.monotonic()
     os.kill(fleet.workers[0].process.pid, signal.SIGTERM)
     assert fleet.workers[0].process.wait(30) == 0
+    assert time.monotonic() - asked > fleet.shared["drain_seconds"] and "takes no more jobs" in fleet.workers[0].log
     row = Database(fleet.database.url).row(sa.text("SELECT status, attempts FROM jobs WHERE id = :id"), {"id": job})
     assert tuple(row) == ("queued", 0)
     eventually(lambda: [worker["model"] for worker in fleet.api.workers()] == ["demo-causal"])
