@@ -1,18 +1,26 @@
-"""What one heavy request does to the API: the slowest /healthz meanwhile, and the memory that it adds."""
+"""What heavy requests and stalled downloads do to the API: the slowest /healthz, and the memory that they add."""
 
+import argparse
 import base64
 import io
+import os
+import socket
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 import httpx
 from PIL import Image
 
-from benchmarks.deployment import deployed
+from benchmarks import services
+from benchmarks.deployment import Deployment, deployed
+from mutoscope.scheduler.backend import Backend
+from mutoscope.scheduler.storage import attempt_key
+from mutoscope.settings import Settings
 
 MB = 10**6
 
@@ -51,17 +59,70 @@ def peak_bytes(pid: int) -> int:
     return 1024 * int(status.partition("VmHWM:")[2].split()[0])
 
 
-def main() -> None:
+@contextmanager
+def watched(server: Deployment, name: str) -> Iterator[Callable[[], None]]:
+    """Gives a function that times /healthz once. At the end it prints the slowest, and the memory that was added."""
+    idle = peak_bytes(server.pid)
+    times = []
+
+    def probe() -> None:
+        times.append(server.http.get("/healthz").elapsed.total_seconds())
+        time.sleep(0.01)
+
+    yield probe
+    added = (peak_bytes(server.pid) - idle) / MB
+    print(f"{name}: /healthz took at most {max(times):.2f} s; {added:.0f} MB more")
+
+
+def heavy_requests() -> None:
     for name, route, body in requests():
-        with deployed("api", "--model", "demo") as server, ThreadPoolExecutor(1) as pool:
-            idle = peak_bytes(server.pid)
-            slowest = 0.0
+        with (
+            deployed("api", "--model", "demo") as server,
+            ThreadPoolExecutor(1) as pool,
+            watched(server, name) as probe,
+        ):
             status = pool.submit(send, f"{server.url}/v1/videos{route}", body)
+            probe()
             while not status.done():
-                slowest = max(slowest, server.http.get("/healthz").elapsed.total_seconds())
-                time.sleep(0.01)
-            peak = peak_bytes(server.pid)
-        print(f"{name}: {status.result()}; /healthz took at most {slowest:.2f} s; {(peak - idle) / MB:.0f} MB more")
+                probe()
+            print(status.result(), end=" to ")
+
+
+def stalled_downloads(where: str, **settings: Any) -> None:
+    """A hundred clients ask for a 100 MB video, and read none of it."""
+    with deployed("api", "--model", "demo", **settings) as server, ExitStack() as connections:
+        backend = Backend(Settings.model_validate({"data_dir": server.folder / "data", **settings}))
+        server.http.post("/v1/videos", json={"prompt": "a"}).raise_for_status()
+        job = backend.jobs.claim("demo", "benchmark")
+        assert job is not None
+        backend.storage.put(attempt_key(job, "video.mp4"), bytes(100 * MB))
+        backend.jobs.complete(job, {})
+        request = f"GET /v1/videos/{job.id}/content HTTP/1.1\r\nhost: localhost\r\n\r\n"
+        address = ("127.0.0.1", server.http.base_url.port)
+        with watched(server, f"100 stalled downloads from {where}") as probe:
+            stalled = [connections.enter_context(socket.create_connection(address)) for _ in range(100)]
+            for connection in stalled:
+                connection.sendall(request.encode())
+            for _ in range(500):
+                probe()
+        assert {connection.recv(12) for connection in stalled} == {b"HTTP/1.1 200"}
+
+
+def downloads() -> None:
+    stalled_downloads("a folder")
+    with tempfile.TemporaryDirectory() as folder, services.s3(Path(folder)) as s3:
+        os.environ.update(s3.env)
+        stalled_downloads("S3", storage_url=s3.url)
+
+
+def main() -> None:
+    parts = {"requests": heavy_requests, "downloads": downloads}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("part", nargs="?", choices=list(parts), help="both by default")
+    chosen = parser.parse_args().part
+    for name, part in parts.items():
+        if chosen in (None, name):
+            part()
 
 
 if __name__ == "__main__":

@@ -23,7 +23,8 @@ class NotInstalled(Exception):
 
 def program(*names: str) -> str:
     """The first that is installed."""
-    folders = [str(_ROOT / ".services/bin"), os.environ["PATH"], *sorted(glob.glob("/usr/lib/postgresql/*/bin"))]
+    folders = [str(_ROOT / ".services/bin"), os.environ["PATH"], "/usr/sbin"]
+    folders += sorted(glob.glob("/usr/lib/postgresql/*/bin"))
     for name in names:
         found = shutil.which(name, path=os.pathsep.join(folders))
         if found:
