@@ -4,12 +4,15 @@ x-mutoscope: &mutoscope
   build: .
   init: true
   restart: unless-stopped
+  stop_grace_period: 3630s # a worker finishes its job first. An idle one, and the API, stop at once
   environment:
     MUTOSCOPE_MODEL: ${MUTOSCOPE_MODEL:-wan2.2-5b}
     MUTOSCOPE_API_KEY: ${MUTOSCOPE_API_KEY:?choose an API key}
     MUTOSCOPE_BROKER_URL: redis://redis:6379/0
     MUTOSCOPE_DATABASE_URL: postgresql://mutoscope@postgres/mutoscope
     MUTOSCOPE_ADVERTISE_URL: http://api:8000
+    MUTOSCOPE_DRAIN_SECONDS: 3600
+    MUTOSCOPE_WEBHOOK_HOSTS: ${MUTOSCOPE_WEBHOOK_HOSTS:-}
     PGPASSWORD: ${POSTGRES_PASSWORD:?choose a database password}
     HF_TOKEN: ${HF_TOKEN:-}
   volumes: [data:/data, models:/models]
