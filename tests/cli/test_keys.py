@@ -33,7 +33,7 @@ def test_a_running_server_goes_by_each_command_as_soon_as_it_returns(tmp_path):
             response = api.http.get("/v1/videos", headers=bearer(key) if key else {})
             return response.json().get("total", response.status_code)
 
-        api.submit()
+        first = api.submit()
         with Viewer(api) as viewer:
             ann = mutoscope("keys", "add", "ann", "--data-dir", data, "--max-queued", "1", cwd=tmp_path).stdout
             assert len(ann.split()) == 1 and (count(), count(ann)) == (401, 0)
@@ -54,7 +54,11 @@ def test_a_running_server_goes_by_each_command_as_soon_as_it_returns(tmp_path):
         assert (count(ann), count(rotated)) == (401, 2)
         keys(data, "revoke", "ann")
         assert count(keys(data, "add", "ann")) == 0, "a new key of the same name is another customer"
-        assert count(keys(data, "add", "root", "--admin")) == 3
+        root = keys(data, "add", "root", "--admin")
+        assert count(root) == 3
+        with api.http.stream("GET", f"/v1/videos/{first}/events", headers=bearer(root)) as events:
+            api.stop()
+            assert events.read().startswith(b"event: video.queued") and "Traceback" not in api.log
 
     listed = [json.loads(line) for line in keys(data, "list", "--json").splitlines()]
     assert [(key["name"], key["admin"], bool(key["revoked_at"])) for key in listed] == [
