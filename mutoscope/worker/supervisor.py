@@ -1,6 +1,7 @@
 """Keep one worker process running on each device."""
 
 import logging
+import os
 import secrets
 import shutil
 import signal
@@ -230,9 +231,11 @@ class Supervisor:
 
     def sweep_scratch(self) -> None:
         """Remove what workers left when their supervisor was killed with them."""
-        alive: set[str | None] = {worker.id for worker in self._backend.workers.alive()}
-        alive.update(worker.id for worker in self._workers.values())
-        # By then, another supervisor would have replaced a worker of its own that was only frozen.
+        # Supervisors may share a data folder. A touch tells the others, even with no database, which are in use.
+        for worker in self._workers.values():
+            with suppress(OSError):
+                os.utime(self._backend.settings.data_dir / "scratch" / str(worker.id))
+        alive = {worker.id for worker in self._backend.workers.alive()}
         oldest_kept = time.time() - 2 * self._backend.settings.silence_timeout_seconds
         for folder in self._backend.settings.data_dir.glob("scratch/worker_*"):
             with suppress(OSError):
