@@ -39,6 +39,8 @@ class Repeat:
         before = self._request._with_inputs(dict.fromkeys(self._request._inputs(), _ABSENT))
         settings = before.model_dump() | {"model": self._made.model} | self._continuing(extending)
         changes = {field: value for field, value in given.items() if value is not None}
+        if self._follows_another_video(changes):  # which has its own
+            settings |= dict.fromkeys(("size", "width", "height", "fps", "seconds", "num_frames"))
         changes |= dict.fromkeys(self._without & FIELDS.keys())
         model = self._weights.model(changes.pop("model", None))
         if self._weights.is_another_alias(model):  # whose own defaults then apply
@@ -71,6 +73,10 @@ class Repeat:
         for name, (then, now) in facts.items():
             if then not in (None, now):
                 log.warning("The frames may differ from %s: its %s was %.80r, not %r.", self._path, name, then, now)
+
+    def _follows_another_video(self, changes: dict[str, Any]) -> bool:
+        digests = {field: self._made.files.get(field) for field in ("input_video", "control_video") if field in changes}
+        return any(digest and digest != file_digest(changes[field], field) for field, digest in digests.items())
 
     def _continuing(self, video: Path | None) -> dict[str, Any]:
         continues = self._made.continues

@@ -53,6 +53,8 @@ class Video:
         notes = notes_of(self.report)
         with ExitStack() as stack:
             sound = self._sound(stack)
+            if sound and sound.sound and not format.has_sound:
+                log.warning("The sound is left out: %s cannot hold any.", format.name)
             write = stack.enter_context(
                 open_writer(path, format, size, rate, (lambda: notes) if notes else None, sound)
             )
