@@ -12,6 +12,7 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 
 from mutoscope import events
 from mutoscope.errors import RequestError
+from mutoscope.extend.folder import ClipFolder
 from mutoscope.extend.origin import Continuation
 from mutoscope.media.files import prepare_output
 from mutoscope.media.formats import choose_format
@@ -65,7 +66,12 @@ class Outputs(NamedTuple):
 
 
 def render_to(
-    outputs: Outputs, model: ModelSpec, request: VideoRequest, flags: dict[str, Any], extend: Continuation | None = None
+    outputs: Outputs,
+    model: ModelSpec,
+    request: VideoRequest,
+    flags: dict[str, Any],
+    extend: Continuation | None = None,
+    clips: ClipFolder | None = None,
 ) -> Report:
     """What the model or the format cannot do is refused before any weights load."""
     delivery = prepare_delivery(resolve(model, request, continuing=extend is not None), outputs.video, extend)
@@ -73,7 +79,7 @@ def render_to(
         prepare_output(path)
     engine = load_engine(model, flags)
     with progress_bar() as advance:
-        report = render_to_file(engine, request, outputs.video, extend=extend, on_event=advance)
+        report = render_to_file(engine, request, outputs.video, extend=extend, resume=clips or True, on_event=advance)
     summarise(report)
     print(written_path(outputs.video, delivery.format))
     if outputs.report:

@@ -47,6 +47,7 @@ def render(
         raise RequestError("--with and --without go with --from")
     spec, request = checked(fields, engine)
     output = output or default_output("video", request, earlier)
-    made = render_to(Outputs(output, report, plot), spec, request, engine)
+    clips = repeat.clips(output) if repeat else None
+    made = render_to(Outputs(output, report, plot), spec, request, engine, clips=clips)
     if repeat:
         repeat.compare(made)

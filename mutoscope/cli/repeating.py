@@ -7,7 +7,9 @@ from typing import Any
 from mutoscope.cli.earlier import Continued, read_earlier
 from mutoscope.cli.same_weights import SameWeights
 from mutoscope.errors import RequestError
+from mutoscope.extend.folder import ClipFolder
 from mutoscope.media.footage import file_digest
+from mutoscope.media.sequences import sequence_target
 from mutoscope.models.changes import with_changes
 from mutoscope.models.provenance import REPEATABLE_OPTIONS
 from mutoscope.options import LoadOptions
@@ -17,6 +19,15 @@ from mutoscope.settings import load_settings
 
 log = logging.getLogger(__name__)
 _ABSENT = b"absent"  # stands for each of the earlier render's files. No flag or storyboard can give bytes
+
+
+class _Borrowing(ClipFolder):
+    """Also reads the clips beside an earlier video, and leaves them as they are."""
+
+    earlier: ClipFolder
+
+    def load(self, name: str) -> bytes | None:
+        return super().load(name) or self.earlier.load(name)
 
 
 class Repeat:
@@ -59,6 +70,14 @@ class Repeat:
         if self._made.steered:
             log.warning("The prompt of %s was changed as it rendered. Only the first is known.", self._path)
         return request.model_dump(exclude_defaults=True)
+
+    def clips(self, output: Path) -> ClipFolder:
+        """A storyboard's shots are not rendered again for another format or rate."""
+        if self._others:  # a saved clip knows a model's folder only by its name
+            return ClipFolder.beside(sequence_target(output)[0])
+        folder = _Borrowing.beside(sequence_target(output)[0])
+        folder.earlier = ClipFolder.beside(sequence_target(self._path)[0])
+        return folder
 
     def compare(self, report: Report) -> None:
         """Say what else may have made the frames differ."""

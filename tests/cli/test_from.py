@@ -100,6 +100,14 @@ def test_files_are_named_by_content_asked_for_and_recognised(tmp_path):
     assert "The vae" not in log and read_earlier(Path("c.zip")).settings["lora"][0]["scale"] == 0.05
 
 
+def test_a_storyboard_is_exported_from_its_saved_shots():
+    Path("film.json").write_text(json.dumps([{"prompt": BALL, "frames": 5}, {"prompt": "a", "frames": 4, "cut": True}]))
+    run("render", "--shots", "film.json", "--model", "demo", "--steps", 2, "-o", "film.png")
+    log = run("render", "--from", "film.png", "--output-fps", 32, "-o", "master.zip")
+    assert "Shots reused from an earlier run: 1, 2" in log and np.array_equal(frames("master.zip")[::2], frames("film"))
+    assert sorted(path.name for path in Path().iterdir()) == ["film", "film.clips", "film.json", "master.zip"]
+
+
 def test_an_extension_is_repeated_by_extend():
     run("extend", SPECIMEN, BALL, "--model", "demo", "--steps", 2, "--seconds", 0.25, "-o", "a.mp4")
     with pytest.raises(RequestError, match="continues a video, which must be supplied"):
