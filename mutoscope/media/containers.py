@@ -71,9 +71,12 @@ def container_writer(
 ) -> Iterator[Write]:
     """`sound` is cut to the picture's length. `like` gives the pixels' shape, and what their values mean."""
     count = 0
+    options = _CODECS[format].picture
+    if format == MOV and size[0] % 2:
+        options = options | {"vcodec": "prores_ks"}  # slower, but it takes an odd width
     with scratch(path) as encoded:
         frames = _in_yuv(raw_input(size, rate), format, like)
-        with feeding(frames.output(f"file:{encoded}", format=format.name, **_CODECS[format].picture)) as encode:
+        with feeding(frames.output(f"file:{encoded}", format=format.name, **options)) as encode:
 
             def write(frames: Pixels) -> None:
                 nonlocal count

@@ -24,6 +24,7 @@ _SAME_COLOUR = 20.0  # levels
 _MAX_FADE = 40.0  # levels of brightness that the whole frame may gain or lose besides
 _ROUND_TRIP = 1.5  # small pixels
 _MIN_FOLLOWED = 0.2
+_MIN_LIKENESS = 0.65
 
 
 class Motion:
@@ -39,9 +40,15 @@ class Motion:
         self._backward = _flow(greys[1], greys[0], by_pattern=False)
 
     def is_cut(self) -> bool:
-        return self.followed() < _MIN_FOLLOWED
+        """Smoke, fog and shapes that melt cannot be followed either, but they stay much as they were."""
+        return self._followed() < _MIN_FOLLOWED and self._likeness() < _MIN_LIKENESS
 
-    def followed(self) -> float:
+    def _likeness(self) -> float:
+        """The cosine between the two frames' slopes, in place."""
+        first, second = (_colour_slopes(small) for small in self._small)
+        return float((first * second).sum() / math.sqrt(np.square(first).sum() * np.square(second).sum() + 1e-6))
+
+    def _followed(self) -> float:
         """Of the points that have detail or that change, the share that is found again in the second frame."""
         there = self._grid + self._forward
         change = _warp(self._small[1], there).astype(np.float32) - self._small[0]
@@ -148,6 +155,13 @@ def _largest(image: Any) -> Any:
 
 def _slope(grey: Any) -> Any:
     return cv2.magnitude(cv2.Sobel(grey, -1, 1, 0, scale=1 / 8), cv2.Sobel(grey, -1, 0, 1, scale=1 / 8))
+
+
+def _colour_slopes(image: Any) -> Any:
+    """Capped, so that letterbox bars and subtitles do not outweigh the picture."""
+    smooth = cv2.blur(image.astype(np.float32), _WINDOW)
+    slopes = [cv2.Sobel(smooth, -1, 1, 0, scale=1 / 8), cv2.Sobel(smooth, -1, 0, 1, scale=1 / 8)]
+    return np.clip(slopes, -_DETAIL, _DETAIL)
 
 
 def _blur_of(offsets: Any) -> Any:

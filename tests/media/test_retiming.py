@@ -147,3 +147,16 @@ def test_a_render_that_is_stopped_keeps_the_length_that_it_reached(demo, tmp_pat
     report = render_to_file(demo, request, tmp_path / "a.mp4", control, on_event=stop)
     rendered = report["interpolation"]["rendered_frames"]
     assert rendered < 60 and len(decode(tmp_path / "a.mp4")[0]) == report["frames"] == math.ceil(1.5 * rendered)
+
+
+def test_a_video_in_memory_goes_on_from_the_models_own_frames(demo):
+    request = VideoRequest(prompt=BALL, num_frames=5, num_inference_steps=2, seed=1)
+    smooth = request._replace(output_fps=32)
+    first = demo.render(request)
+    plain = demo.extend(first, request)
+    for video in (demo.extend(demo.render(smooth), request), demo.extend(first, smooth)):
+        assert (video.fps, len(video.frames), video.report["frames"]) == (32, 20, 10)
+        assert np.array_equal(video.frames[::2], plain.frames)
+        assert not np.array_equal(video.frames[9], video.frames[8]), "the seam is interpolated, and not held"
+    *_, done = demo.generate(smooth)
+    assert done.report["frames"] == 5 and "output_fps is ignored" in done.report["warnings"][0]

@@ -59,6 +59,11 @@ def test_each_format_keeps_colours_frames_time_and_notes(tmp_path, suffix, codec
     assert list(tmp_path.iterdir()) == [written] and np.array_equal(decode(written)[0], decoded)
 
 
+def test_prores_takes_an_odd_size(tmp_path):
+    frames = np.full((2, 15, 17, 3), 90, np.uint8)
+    assert np.array_equal(decode(Video(frames, 16, {}).save(tmp_path / "a.mov"))[0], frames)
+
+
 def test_frames_replace_only_a_folder_of_frames(tmp_path):
     frames = pan(range(3))
     assert Video(frames, 16, {}).save(tmp_path / "film.PNG") == tmp_path / "film"
@@ -126,6 +131,12 @@ def test_an_extension_is_written_whole_in_any_format_and_at_any_rate(demo, with_
         assert (np.diff(centres[:31]) > 0).all() and not np.array_equal(frames[31], frames[30])
     if seconds:
         assert seconds == 1.5 and tone_of(path) == pytest.approx((0.25, 1), abs=0.03)
+
+
+def test_a_restyle_in_memory_is_saved_with_its_sound_and_settings(demo, with_sound, tmp_path):
+    video = demo.render(VideoRequest(**QUICK, input_video=with_sound, strength=0.3, num_frames=9))
+    assert tone_of(path := video.save(tmp_path / "a.webm")) == pytest.approx((0.25, 9 / 16), abs=0.03)
+    assert json.loads(find_notes(path))["settings"]["input_video"].startswith("sha256:")
 
 
 def test_a_video_that_is_restyled_is_never_replaced(demo, with_sound):
