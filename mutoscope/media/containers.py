@@ -71,11 +71,14 @@ def container_writer(
 ) -> Iterator[Write]:
     """`sound` is cut to the picture's length. `like` gives the pixels' shape, and what their values mean."""
     count = 0
-    options = _CODECS[format].picture
+    layout, options, *_ = _CODECS[format]
+    if format == MP4 and like and any(side % 2 for side in size):
+        layout = "yuv444p"  # H.264 has no odd sizes in 4:2:0
     if format == MOV and size[0] % 2:
-        options = options | {"vcodec": "prores_ks"}  # slower, but it takes an odd width
+        layout = "yuv444p10le"  # nor ProRes an odd width in 4:2:2
+        options = options | {"vcodec": "prores_ks", "profile:v": 4}
     with scratch(path) as encoded:
-        frames = _in_yuv(raw_input(size, rate), format, like)
+        frames = _in_yuv(raw_input(size, rate), layout, like)
         with feeding(frames.output(f"file:{encoded}", format=format.name, **options)) as encode:
 
             def write(frames: Pixels) -> None:
@@ -88,12 +91,9 @@ def container_writer(
         repack(encoded, path, format, notes() if notes else None, track)
 
 
-def _in_yuv(frames: Any, format: Format, like: Source | None) -> Any:
-    layout = _CODECS[format].layout
+def _in_yuv(frames: Any, layout: str, like: Source | None) -> Any:
     if like is None:
         return tagged(frames, layout)
-    if format == MP4 and any(side % 2 for side in like.size):
-        layout = "yuv444p"  # H.264 has no odd sizes in 4:2:0
     meaning = {tag: like.colour[tag] for tag in ("color_primaries", "color_trc") if like.colour[tag] != "unknown"}
     return tagged(frames, layout).filter("setparams", **meaning).filter("setsar", str(like.aspect))
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import PurePath
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from mutoscope.errors import RequestError
 
@@ -11,17 +11,16 @@ class Format(NamedTuple):
     name: str  # as `output_format` gives it
     suffix: str  # as one file
     media_type: str
-    shown_as: Literal["video", "img"] | None  # the element in which a browser plays it
     has_sound: bool = False
     max_fps: int | None = None  # browsers show a frame of 10 ms or less for 100 ms
 
 
-MP4 = Format("mp4", ".mp4", "video/mp4", "video", has_sound=True)
-WEBM = Format("webm", ".webm", "video/webm", "video", has_sound=True)
-MOV = Format("mov", ".mov", "video/quicktime", None, has_sound=True)
-GIF = Format("gif", ".gif", "image/gif", "img", max_fps=50)
-WEBP = Format("webp", ".webp", "image/webp", "img", max_fps=90)
-PNG = Format("png", ".zip", "application/zip", None)
+MP4 = Format("mp4", ".mp4", "video/mp4", has_sound=True)
+WEBM = Format("webm", ".webm", "video/webm", has_sound=True)
+MOV = Format("mov", ".mov", "video/quicktime", has_sound=True)
+GIF = Format("gif", ".gif", "image/gif", max_fps=50)
+WEBP = Format("webp", ".webp", "image/webp", max_fps=90)
+PNG = Format("png", ".zip", "application/zip")
 FORMATS = {format.name: format for format in (MP4, WEBM, MOV, GIF, WEBP, PNG)}
 BY_SUFFIX = {format.suffix: format for format in FORMATS.values()} | {".png": PNG, ".m4v": MP4}
 
