@@ -13,7 +13,7 @@ from starlette.exceptions import HTTPException
 from mutoscope.api.admission import Admission
 from mutoscope.api.callers import Caller, caller_of
 from mutoscope.api.catalogue import Catalogue
-from mutoscope.api.errors import CODES
+from mutoscope.api.errors import code_of
 from mutoscope.api.keys import matches
 from mutoscope.api.lobby import Lobby
 from mutoscope.api.messages import Refusal
@@ -99,7 +99,7 @@ def _holds_claim(socket: WebSocket, job: Job | None) -> bool:
 
 def _describe(error: Exception) -> dict[str, Any]:
     if isinstance(error, HTTPException):
-        return {"message": error.detail, "code": CODES[error.status_code]}
+        return {"message": error.detail, "code": code_of(error)}
     if isinstance(error, RequestError):
         return {"message": str(error), "code": "invalid_request", "param": error.param}
     if isinstance(error, Refusal):

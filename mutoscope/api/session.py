@@ -151,7 +151,7 @@ class Session:
             job = await self._read_job()
         self._refuse_bad_end(job)
         if not self._viewer_stopped and self._credit.frames_sent < self.job.request["num_frames"]:
-            raise Refusal("worker_lost", "the stream's worker was stopped; the recording so far is kept")
+            raise Refusal("worker_lost", "the stream's worker was stopped, and has stored what it had made")
 
     async def _forward(self, chunk: bytes) -> None:
         facts, data = link.unpack_chunk(chunk)

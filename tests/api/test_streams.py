@@ -155,6 +155,12 @@ def test_a_bad_later_message_gets_an_error_and_the_stream_goes_on(live_server):
         viewer.watch(30)
         live_server.http.post(f"/v1/videos/{viewer.id}/cancel")
         assert viewer.until("error")["code"] == "cancelled"
+    video = eventually(lambda: (video := live_server.video(viewer.id))["url"] and video)
+    recording = live_server.folder / "cancelled.mp4"
+    recording.write_bytes(live_server.http.get(video["url"]).raise_for_status().content)
+    frames = read_video(recording)[0]
+    assert (video["status"], float(video["seconds"])) == ("cancelled", len(frames) / 16)
+    assert psnr(frames[:30], viewer.frames()[:30]) > 28
 
 
 def test_strangers_are_kept_off_both_sockets(live_server):
