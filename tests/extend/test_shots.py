@@ -15,7 +15,7 @@ from mutoscope.models.plan import plan_clips
 from mutoscope.models.resolve import resolve
 from mutoscope.models.table import MODELS
 from mutoscope.request import parse_request
-from tests.support.files import ROOT, mutoscope, read_video
+from tests.support.files import ROOT, read_video
 from training.judge import judge
 from training.scenes import Scene
 
@@ -39,7 +39,7 @@ def reused(report):
     return [shot["shot"] for shot in report["shots"] if shot["reused"]]
 
 
-def test_the_sample_gives_one_video_and_an_edit_renders_one_shot(tmp_path):
+def test_the_sample_gives_one_video_and_an_edit_renders_one_shot(tmp_path, command):
     for name in ("storyboard.yaml", "first-frame.png"):
         shutil.copy(ROOT / "samples" / name, tmp_path)
     flags = [
@@ -53,7 +53,7 @@ def test_the_sample_gives_one_video_and_an_edit_renders_one_shot(tmp_path):
         "--report",
         "r.json",
     ]
-    assert mutoscope(*flags, cwd=tmp_path).returncode == 0
+    assert command(*flags, cwd=tmp_path).returncode == 0
     frames = read_video(tmp_path / "video.mp4")[0]
     assert len(frames) == 144
     assert [judge(frames[a:b]).scene for a, b in ((0, 32), (32, 64), (64, 112))] == [LEFT, UP, OTHER]
@@ -63,7 +63,7 @@ def test_the_sample_gives_one_video_and_an_edit_renders_one_shot(tmp_path):
 
     file = tmp_path / "storyboard.yaml"
     file.write_text(file.read_text().replace("blue square", "green square"))
-    assert "Shots reused from an earlier run: 1, 2, 4" in mutoscope(*flags, cwd=tmp_path).stderr
+    assert "Shots reused from an earlier run: 1, 2, 4" in command(*flags, cwd=tmp_path).stderr
     assert judge(read_video(tmp_path / "video.mp4")[0][64:112]).scene == OTHER._replace(colour="green")
     report = json.loads((tmp_path / "r.json").read_text())
     assert not any("brightness" in text or "seam" in text for text in report["drift"]["warnings"]), "a cut is no fault"
