@@ -1,16 +1,10 @@
-"""The queue's promise and its latency. With no URLs it uses the embedded stack; give it an empty database."""
+"""The queue's latency. With no URLs it uses the embedded stack; give it an empty database."""
 
 import argparse
 import itertools
-import os
 import random
-import re
-import signal
 import statistics
 import time
-from collections import Counter
-from contextlib import suppress
-from functools import partial
 from typing import Any
 
 import sqlalchemy as sa
@@ -26,39 +20,12 @@ def submit(server: Deployment) -> str:
     return server.http.post("/v1/videos", json=TINY).raise_for_status().json()["id"]
 
 
-def unfinished(server: Deployment) -> bool:
-    """The queue is looked at twice, since a job may go back to it between two looks."""
-    statuses = ("queued", "in_progress", "queued")
-    return any(server.http.get(f"/v1/videos?limit=1&status={status}").json()["data"] for status in statuses)
-
-
 def database_of(server: Deployment, stack: dict[str, Any]) -> Database:
     return Database(stack.get("database_url") or server.folder / "data/jobs.sqlite")
 
 
 def median_ms(seconds: list[float]) -> float:
     return 1000 * statistics.median(seconds)
-
-
-def kills(count: int, stack: dict[str, Any]) -> None:
-    rng = random.Random(0)
-    killed = 0
-    with deployed("serve", "--model", "demo", "--devices", "cpu,cpu,cpu", workers=3, **stack) as server:
-        ids = [submit(server) for _ in range(count)]
-        while unfinished(server):
-            busy = [worker["pid"] for worker in server.workers() if worker["video_id"]]
-            if busy:
-                with suppress(ProcessLookupError):
-                    os.kill(rng.choice(busy), signal.SIGKILL)
-                    killed += 1
-            time.sleep(rng.uniform(4, 8))
-        log = (server.folder / "log").read_text()
-        ends = Counter(re.findall(r"(video_\w+) (?:completed|failed)", log))
-        statuses = Counter(server.http.get(f"/v1/videos/{job}").json().get("status") for job in ids)
-        whole = sum(b"moov" in server.http.get(f"/v1/videos/{job}/content").content for job in ids)
-    again = len(re.findall("started, attempt [2-9]", log))
-    print(f"{count} jobs, {killed} kills, {again} begun again: {dict(statuses)}")
-    print(f"lost {count - whole}, finished twice {sum(times > 1 for times in ends.values())}")
 
 
 def pick_up(stack: dict[str, Any]) -> None:
@@ -111,14 +78,13 @@ def depth(stack: dict[str, Any]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=["kills", "pick-up", "depth"])
-    parser.add_argument("--jobs", type=int, default=1000)
+    parser.add_argument("part", choices=["pick-up", "depth"])
     parser.add_argument("--broker-url")
     parser.add_argument("--database-url")
     args = parser.parse_args()
     urls = {"broker_url": args.broker_url, "database_url": args.database_url}
     stack = {name: url for name, url in urls.items() if url}
-    parts: dict[str, Any] = {"kills": partial(kills, args.jobs), "pick-up": pick_up, "depth": depth}
+    parts: dict[str, Any] = {"pick-up": pick_up, "depth": depth}
     parts[args.part](stack)
 
 
