@@ -11,7 +11,7 @@ from mutoscope.errors import RequestError
 from mutoscope.media.delivery import check_stream, plan_delivery
 from mutoscope.media.footage import file_digest
 from mutoscope.media.source import probe
-from mutoscope.models.changes import with_changes
+from mutoscope.models.changes import FOLLOWED, TAKEN_FROM_VIDEO, with_changes
 from mutoscope.models.extension import last_prompt, resolve_extension
 from mutoscope.models.resolve import resolve
 from mutoscope.request import ResolvedRequest, VideoRequest
@@ -79,8 +79,8 @@ class Drafts:
         earlier = uploads.repeated = uploads.job(job_id(fields["from"]))
         changes = _without(fields, "from")
         settings = _repeatable(earlier)
-        if changes.get("input_video") or changes.get("control_video"):  # another video has its own
-            settings = _without(settings, "size", "width", "height", "fps", "seconds", "num_frames")
+        if any(changes.get(field) not in (None, settings.get(field)) for field in FOLLOWED):
+            settings = _without(settings, *TAKEN_FROM_VIDEO)
         fields = with_changes(settings, changes)
         if earlier.origin:
             source = uploads.stored_file(f"{earlier.id}/source", "from")

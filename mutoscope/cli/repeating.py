@@ -10,7 +10,7 @@ from mutoscope.errors import RequestError
 from mutoscope.extend.folder import ClipFolder
 from mutoscope.media.footage import file_digest
 from mutoscope.media.sequences import sequence_target
-from mutoscope.models.changes import with_changes
+from mutoscope.models.changes import FOLLOWED, TAKEN_FROM_VIDEO, with_changes
 from mutoscope.models.provenance import REPEATABLE_OPTIONS
 from mutoscope.options import LoadOptions
 from mutoscope.report import Report
@@ -50,8 +50,8 @@ class Repeat:
         before = self._request._with_inputs(dict.fromkeys(self._request._inputs(), _ABSENT))
         settings = before.model_dump() | {"model": self._made.model} | self._continuing(extending)
         changes = {field: value for field, value in given.items() if value is not None}
-        if self._follows_another_video(changes):  # which has its own
-            settings |= dict.fromkeys(("size", "width", "height", "fps", "seconds", "num_frames"))
+        if self._follows_another_video(changes):
+            settings |= dict.fromkeys(TAKEN_FROM_VIDEO)
         changes |= dict.fromkeys(self._without & FIELDS.keys())
         model = self._weights.model(changes.pop("model", None))
         if self._weights.is_another_alias(model):  # whose own defaults then apply
@@ -94,7 +94,7 @@ class Repeat:
                 log.warning("The frames may differ from %s: its %s was %.80r, not %r.", self._path, name, then, now)
 
     def _follows_another_video(self, changes: dict[str, Any]) -> bool:
-        digests = {field: self._made.files.get(field) for field in ("input_video", "control_video") if field in changes}
+        digests = {field: self._made.files.get(field) for field in FOLLOWED if field in changes}
         return any(digest and digest != file_digest(changes[field], field) for field, digest in digests.items())
 
     def _continuing(self, video: Path | None) -> dict[str, Any]:

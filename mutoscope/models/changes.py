@@ -8,6 +8,8 @@ from mutoscope.request import IMAGES
 
 _SIZE = ("size", "width", "height")
 _LENGTH = ("seconds", "num_frames")
+FOLLOWED = ("input_video", "control_video")
+TAKEN_FROM_VIDEO = (*_SIZE, *_LENGTH, "fps")  # another video has its own
 # A change to any of the first takes the place of all the second.
 _SUPERSEDED = (
     (_SIZE, _SIZE),
@@ -32,7 +34,7 @@ def _superseded(settings: Mapping[str, Any], changes: Mapping[str, Any]) -> Iter
     if settings.get("shots") and changes.keys() & {"prompt", "prompts"}:
         yield from ("shots", *_LENGTH)
     if "fps" in changes:  # a video that it follows is resampled; otherwise the same frames play at another rate
-        follows_video = settings.get("input_video") or settings.get("control_video")
+        follows_video = any(settings.get(field) for field in FOLLOWED)
         yield "num_frames" if follows_video else "seconds"
     if "input_video" in changes and changes["input_video"] is None:
         yield from ("strength", "context_frames")

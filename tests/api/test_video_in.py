@@ -35,6 +35,8 @@ def test_the_openai_sdk_edits_an_upload_and_remixes_a_job(server, tmp_path):
         remixed = videos.remix(kept.id, prompt=BLUE, extra_body={"seed": 1, "num_inference_steps": 8})
         # The SDK takes only files as `video`.
         edited = videos.edit(prompt=BLUE, video=openai.omit, extra_body={"video": {"id": kept.id}, "strength": 0.02})
+    shorter = data_url(write_lossless(tmp_path / "shorter.mov", frames[:4], 8).read_bytes())
+    assert post(server, **{"from": kept.id, "input_video": shorter})["seconds"] == "0.5"
     server.http.delete(f"/v1/videos/{kept.id}")  # each has its own copy
 
     assert (remixed.remixed_from_video_id, remixed.seconds) == (kept.id, kept.seconds)
