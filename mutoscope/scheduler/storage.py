@@ -145,7 +145,8 @@ class Storage:
                 return
             self._fs.rm(paths)
             # S3 answers a refused delete with 200, and s3fs does not read on.
-            if self._fs.find(self._path(key)):
+            # A file that a worker has written meanwhile is no refusal, and a later sweep takes it.
+            if set(paths).intersection(self._fs.find(self._path(key))):
                 raise PermissionError(f"the storage did not delete {key}")
 
     def remove_leftovers(self, job: Job) -> None:

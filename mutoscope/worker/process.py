@@ -6,8 +6,11 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+from sqlalchemy.exc import SQLAlchemyError
 
 from mutoscope.errors import ModelError, RenderError, RequestError
 from mutoscope.logs import start_logging
@@ -69,7 +72,8 @@ class Worker:
 
         self._state = "ready"
         self._parent.answer(ready=True)
-        self.heartbeat()
+        with suppress(SQLAlchemyError):  # the next beat says it, and the loaded model is not thrown away
+            self.heartbeat()
         log.info("%s is ready on %s", spec.name, device)
         backend.bell.ring(spec.name)
         every(settings.beat_seconds, self.look_for_jobs)

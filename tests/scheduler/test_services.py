@@ -107,3 +107,17 @@ def test_a_store_that_does_not_delete_is_found_out(caplog):
     storage.put("job/video.mp4", b"a")
     with pytest.raises(PermissionError, match="did not delete job"):
         storage.remove("job")
+
+
+def test_a_file_that_is_written_during_a_delete_is_no_refusal(monkeypatch, tmp_path):
+    storage = Storage(f"memory://{tmp_path.name}")
+    storage.put("job/1/preview.jpg", b"a")
+    remove = MemoryFileSystem.rm
+
+    def remove_as_a_worker_writes(*arguments):
+        remove(*arguments)
+        storage.put("job/1/video.mp4", b"a")
+
+    monkeypatch.setattr(MemoryFileSystem, "rm", remove_as_a_worker_writes)
+    storage.remove("job")
+    assert storage.find("job/1/preview.jpg") is None and storage.find("job/1/video.mp4")
